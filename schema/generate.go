@@ -1,0 +1,115 @@
+// Command schema writes the unreleased migration from the SQL files in this
+// folder, which hold the current text of every function, view, trigger and
+// composite type. Run it with "go generate ./schema".
+package main
+
+//go:generate go run .
+
+import (
+	"bytes"
+	"fmt"
+	"log"
+	"os"
+	"path/filepath"
+	"text/template"
+)
+
+// sources lists the files in the order in which they are run. A view, or a function
+// with a body in SQL, must come after all that it uses. PL/pgSQL needs only its types.
+var sources = []string{
+	"clock.sql",
+	"policies.sql",
+	"precedence.sql",
+	"counters.sql",
+	"resets.sql",
+	"upkeep.sql",
+	"spend.sql",
+	"locks.sql",
+	"decide.sql",
+	"input.sql",
+	"override_checks.sql",
+	"override_history.sql",
+	"usage.sql",
+	"limits.sql",
+	"spreadsheet.sql",
+	"idle_edits.sql",
+	"idempotency.sql",
+	"grants.sql",
+}
+
+const (
+	migrationsDir = "../migrations"
+	unreleased    = "20270102000040_v0_2.sql"
+)
+
+// A file is a named piece of SQL.
+type file struct{ Name, Text string }
+
+// A direction is what Up or Down runs, in this order.
+type direction struct {
+	BeforeLocks []file
+	Drops       []string
+	Tables      file
+	Creates     []file
+}
+
+func main() {
+	migration, err := generate()
+	if err != nil {
+		log.Fatal(err)
+	}
+	if err := os.WriteFile(filepath.Join(migrationsDir, unreleased), migration, 0o644); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func generate() ([]byte, error) {
+	current, err := readFiles(sources...)
+	if err != nil {
+		return nil, err
+	}
+	tables, err := readFiles("tables.first.sql", "tables.up.sql", "tables.down.sql")
+	if err != nil {
+		return nil, err
+	}
+	released, err := releasedObjects()
+	if err != nil {
+		return nil, err
+	}
+
+	up := direction{BeforeLocks: tables[:1], Tables: tables[1], Creates: replacingInPlace(current)}
+	if up.Drops, err = drops(released); err != nil {
+		return nil, err
+	}
+	down := direction{Tables: tables[2], Creates: replacingInPlace(released)}
+	if down.Drops, err = drops(current); err != nil {
+		return nil, err
+	}
+
+	layout, err := template.New("migration.tmpl").Funcs(template.FuncMap{"read": read}).ParseFiles("migration/migration.tmpl")
+	if err != nil {
+		return nil, err
+	}
+	var migration bytes.Buffer
+	if err := layout.Execute(&migration, struct{ Up, Down direction }{up, down}); err != nil {
+		return nil, fmt.Errorf("lay out the migration: %w", err)
+	}
+	return migration.Bytes(), nil
+}
+
+func read(path string) (string, error) {
+	text, err := os.ReadFile(path)
+	return string(text), err
+}
+
+func readFiles(paths ...string) ([]file, error) {
+	var files []file
+	for _, path := range paths {
+		text, err := read(path)
+		if err != nil {
+			return nil, err
+		}
+		files = append(files, file{filepath.Base(path), text})
+	}
+	return files, nil
+}

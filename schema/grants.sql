@@ -1,0 +1,50 @@
+-- The two roles' privileges. The owner grants them to roles that already exist,
+-- because a migration may not be allowed to create any.
+
+-- GRANT would take the name "public" for everybody.
+CREATE FUNCTION pglimit.read_role(p_name text) RETURNS regrole
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_role regrole := (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = pglimit.trimmed(p_name));
+BEGIN
+    IF v_role IS NULL THEN
+        RAISE undefined_object USING
+            MESSAGE = format('there is no role %L', p_name),
+            HINT    = 'Create the role first. Letter case matters.';
+    END IF;
+    RETURN v_role;
+END $$;
+
+-- The application's entry points are the functions with a version in their name.
+CREATE FUNCTION pglimit.grant_app(role text) RETURNS void
+LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_role regrole := pglimit.read_role(role);
+BEGIN
+    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
+        SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
+        WHERE pronamespace = 'pglimit'::regnamespace AND proname ~ '_v[0-9]+$'), v_role);
+END $$;
+COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Run it again after an upgrade.';
+
+CREATE FUNCTION pglimit.grant_support(role text) RETURNS void
+LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_role regrole := pglimit.read_role(role);
+BEGIN
+    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.denials, pglimit.override_history TO %s', v_role);
+    EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
+    EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
+    EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.clear_limit, '
+                   'pglimit.load_overrides, pglimit.undo, pglimit.reset_usage, pglimit.clock TO %s', v_role);
+
+    -- A view calls its functions as the reader. These write nothing, and read only what the reader may.
+    EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
+        SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
+        WHERE pronamespace = 'pglimit'::regnamespace AND provolatile <> 'v' AND NOT prosecdef), v_role);
+END $$;
+COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Run it again after an upgrade.';

@@ -1,0 +1,29 @@
+-- Locks the tables and views. Decisions queue behind a lock that is being waited
+-- for, so each attempt is short, and a failed one releases all that it took.
+-- policies comes first because a decision reads it first. idempotency_keys is left
+-- alone, because requests keep it locked for as long as their handlers run.
+DO $$
+DECLARE
+    v_relations regclass[] := ARRAY(
+        SELECT oid FROM pg_class
+        WHERE relnamespace = 'pglimit'::regnamespace AND relkind IN ('r', 'v')
+          AND relname <> 'idempotency_keys' AND relname !~ '^migration_'
+        ORDER BY relname <> 'policies', relkind, relname);
+BEGIN
+    SET LOCAL lock_timeout = '100ms';
+    FOR attempt IN 1 .. 20 LOOP
+        BEGIN
+            EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', array_to_string(v_relations, ', '));
+            SET LOCAL lock_timeout = '2s';
+            RETURN;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            PERFORM pg_sleep(0.4);
+        END;
+    END LOOP;
+    RAISE lock_not_available USING MESSAGE = format(
+        'pglimit''s tables stayed in use for 10 seconds, as they do during a backup or an open transaction. '
+        'Migrate again when that has ended. These processes hold locks on them: %s',
+        (SELECT string_agg(DISTINCT pid::text, ', ') FROM pg_locks
+         WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+           AND relation = ANY (v_relations) AND pid <> pg_backend_pid()));
+END $$;

@@ -1,0 +1,111 @@
+-- Who changed which override, and the way back.
+
+CREATE FUNCTION pglimit.current_change() RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_xact xid8 := pg_current_xact_id();
+    v_id   bigint;
+BEGIN
+    SELECT id INTO v_id FROM pglimit.changes WHERE (xact, began_at) = (v_xact, transaction_timestamp());
+    IF NOT FOUND THEN
+        INSERT INTO pglimit.changes (xact, began_at) VALUES (v_xact, transaction_timestamp()) RETURNING id INTO v_id;
+    END IF;
+    RETURN v_id;
+END $$;
+
+CREATE FUNCTION pglimit.record_step(p_action text, p_old pglimit.overrides, p_new pglimit.overrides) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_either pglimit.overrides := coalesce(p_new, p_old);
+BEGIN
+    INSERT INTO pglimit.override_history (change_id, action, override_id, key, workspace, policy,
+        old_max_requests, new_max_requests, old_expires_at, new_expires_at, old_reason, new_reason)
+    VALUES (pglimit.current_change(), p_action, v_either.id, v_either.key, v_either.workspace, v_either.policy,
+        p_old.max_requests, p_new.max_requests, p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
+END $$;
+
+CREATE FUNCTION pglimit.record_override() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF TG_OP = 'TRUNCATE' THEN
+        PERFORM pglimit.record_step('delete', o, NULL) FROM pglimit.overrides o;
+    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.policy) THEN
+        PERFORM pglimit.record_step('delete', OLD, NULL);
+        PERFORM pglimit.record_step('insert', NULL, NEW);
+    ELSIF OLD IS DISTINCT FROM NEW THEN
+        PERFORM pglimit.record_step(lower(TG_OP COLLATE "C"), OLD, NEW);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER record AFTER INSERT OR UPDATE OR DELETE ON pglimit.overrides
+FOR EACH ROW EXECUTE FUNCTION pglimit.record_override();
+CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.overrides
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_override();
+
+-- Reverses one step, or returns false if a later change stands in the way. An
+-- override that has expired by now is as good as gone, so it does not come back.
+CREATE FUNCTION pglimit.undo_step(h pglimit.override_history) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+    o     pglimit.overrides;
+BEGIN
+    SELECT * INTO o FROM pglimit.overrides WHERE id = h.override_id FOR UPDATE;
+    IF FOUND AND (o.key, o.workspace, o.policy, o.max_requests, o.expires_at, o.reason)
+            IS DISTINCT FROM (h.key, h.workspace, h.policy, h.new_max_requests, h.new_expires_at, h.new_reason)
+       OR NOT FOUND AND h.action <> 'delete' AND coalesce(h.new_expires_at > v_now, true) THEN
+        RETURN false;
+    END IF;
+
+    DELETE FROM pglimit.overrides WHERE id = o.id AND (h.action = 'insert' OR h.old_expires_at <= v_now);
+    IF h.action <> 'insert' AND coalesce(h.old_expires_at > v_now, true) THEN
+        INSERT INTO pglimit.overrides (id, key, workspace, policy, max_requests, expires_at, reason)
+        VALUES (h.override_id, h.key, h.workspace, h.policy, h.old_max_requests, h.old_expires_at, h.old_reason)
+        ON CONFLICT (id) DO UPDATE
+        SET (max_requests, expires_at, reason) = (excluded.max_requests, excluded.expires_at, excluded.reason);
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION pglimit.undo(change_id bigint) RETURNS SETOF pglimit.override_history
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET lock_timeout = '2s' AS $$
+DECLARE
+    v_change bigint := pglimit.current_change();
+    v_before bigint := (SELECT coalesce(max(s.step), 0) FROM pglimit.override_history s WHERE s.change_id = v_change);
+    v_clear  boolean;
+    h        pglimit.override_history;
+    later    pglimit.override_history;
+BEGIN
+    BEGIN
+        FOR h IN SELECT * FROM pglimit.override_history s WHERE s.change_id = undo.change_id ORDER BY s.step DESC LOOP
+            v_clear := pglimit.undo_step(h);
+            EXIT WHEN NOT v_clear;
+        END LOOP;
+    EXCEPTION WHEN unique_violation THEN
+        v_clear := false;
+    END;
+
+    IF v_clear IS NULL THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('there is no change %s', coalesce(change_id::text, 'to undo')),
+            HINT    = 'Take a change_id from pglimit.override_history.';
+    ELSIF NOT v_clear THEN
+        SELECT * INTO later FROM pglimit.override_history s
+        WHERE (s.key = h.key OR s.workspace = h.workspace) AND s.policy = h.policy AND s.step > h.step
+        ORDER BY s.change_id = v_change, s.step DESC LIMIT 1;
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('nothing was undone: %s has since changed policy "%s" of %s, in change %s',
+                             later.changed_by, h.policy, pglimit.subject_in_words(h.key, h.workspace), later.change_id),
+            HINT    = 'Undo the later change first, or set the limit that you want with pglimit.set_limit.';
+    END IF;
+
+    RETURN QUERY SELECT * FROM pglimit.override_history s WHERE s.change_id = v_change AND s.step > v_before ORDER BY s.step;
+    IF NOT FOUND THEN
+        RAISE WARNING 'nothing was undone: the overrides of change % have expired', change_id;
+    END IF;
+END $$;
+COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to overrides, or nothing if one has changed since. Returns its own steps.';

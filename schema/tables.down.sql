@@ -1,0 +1,2 @@
+-- Undoes tables.up.sql and tables.first.sql. It runs with the tables locked, after the
+-- current functions, views and triggers are dropped and before the released ones are created.

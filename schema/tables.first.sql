@@ -1,0 +1,2 @@
+-- Slow table changes that block no decision, such as an index on denials. They run
+-- before the migration locks the tables, while the released functions still exist.

@@ -1,0 +1,3 @@
+-- Table changes since the last release. They run with the tables locked, after the
+-- released functions, views and triggers are dropped and before the current ones
+-- are created. Slow changes that block no decision belong in tables.first.sql.
