@@ -11,6 +11,7 @@ import "net/http"
 // a method that only reads, passes straight through.
 func (k *Keys) AtMostOnce(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		k.activity.Touch()
 		if err := k.serveAtMostOnce(w, r, next); err != nil {
 			k.refuse(w, r, err)
 		}

@@ -56,12 +56,13 @@ type Config struct {
 	WriteError func(http.ResponseWriter, *http.Request, Error)
 
 	// SweepInterval is the time between two deletions of expired keys, at least
-	// 10 ms. It is a minute unless set. A negative value leaves sweeping to other
-	// instances; no answer depends on it.
+	// 10 ms. It is a minute unless set. Sweeping pauses three minutes after the
+	// last request, so that a serverless database can sleep. A negative value
+	// leaves sweeping to other instances; no answer depends on it.
 	SweepInterval time.Duration
 
 	// Logger hears of outages and of handlers' faults, and never of a key, a
-	// scope or a body. It is [slog.Default] unless set.
+	// scope or a body. No request waits for it. It is [slog.Default] unless set.
 	Logger *slog.Logger
 }
 

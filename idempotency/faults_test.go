@@ -201,6 +201,7 @@ func TestKeysOutliveACrashAndAnOutageRefuses(t *testing.T) {
 	}
 	call{key: "new"}.to(inTx(late, created)).want(t, "201")
 	a.wantDocuments(t, 3)
+	a.log.await(t, "is back")
 	if a.log.count("is failing") != 1 || a.log.count("is back") != 1 {
 		t.Errorf("log: %s", &a.log.buf)
 	}

@@ -13,11 +13,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pglimit/pglimit/internal/pgutil"
 )
 
 const (
@@ -36,14 +39,16 @@ type Keys struct {
 	pool *pgxpool.Pool
 	cfg  Config
 
-	health       health
-	stopSweeping context.CancelFunc
-	sweeper      sync.WaitGroup
+	health         *pgutil.Health
+	activity       *pgutil.Activity
+	unloggedFaults chan struct{} // holds one value for each line on its way to the log
+	stopSweeping   context.CancelFunc
+	sweeper        sync.WaitGroup
 }
 
 // New returns Keys that live in pool's database, and starts deleting expired
-// ones in the background. It fails when the schema or a grant is missing, and
-// succeeds when the database is merely unreachable.
+// ones in the background. It fails when the schema or a grant is missing or the
+// database refuses the login, and succeeds when the database is merely unreachable.
 func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Keys, error) {
 	if pool == nil {
 		return nil, errors.New("idempotency: pool is nil")
@@ -52,13 +57,19 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Keys, error) {
 	if err := cfg.validate(); err != nil {
 		return nil, err
 	}
-	k := &Keys{pool: pool, cfg: cfg, health: health{log: cfg.Logger}}
+	k := &Keys{
+		pool:           pool,
+		cfg:            cfg,
+		health:         pgutil.NewHealth(cfg.Logger, slog.LevelError, "idempotency: the database is failing", "idempotency: the database is back"),
+		activity:       pgutil.NewActivity(pgutil.IdleAfter),
+		unloggedFaults: make(chan struct{}, maxUnloggedFaults),
+	}
 	if err := k.checkSchema(ctx); err != nil {
 		return nil, fmt.Errorf("idempotency: %w", err)
 	}
 	ctx, k.stopSweeping = context.WithCancel(context.WithoutCancel(ctx))
 	if cfg.SweepInterval > 0 {
-		k.sweeper.Go(func() { k.sweepRegularly(ctx) })
+		k.sweeper.Go(func() { k.activity.Repeat(ctx, cfg.SweepInterval, k.sweep) })
 	}
 	return k, nil
 }

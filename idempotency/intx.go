@@ -21,6 +21,7 @@ type TxHandler func(w http.ResponseWriter, r *http.Request, tx pgx.Tx)
 // such as an email, happen again when a request that was rolled back is retried.
 func (k *Keys) InTx(handler TxHandler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
+		k.activity.Touch()
 		if err := k.serveInTx(w, r, handler); err != nil {
 			k.refuse(w, r, err)
 		}

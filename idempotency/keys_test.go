@@ -132,6 +132,7 @@ func TestBadRequests(t *testing.T) {
 			serve(h, r).want(t, c.want)
 		}
 		a.wantDocuments(t, 0)
+		a.log.await(t, "no scope", "consumed the request's body")
 		if a.log.count("no scope") != 1 || a.log.count("consumed the request's body") != 1 {
 			t.Errorf("log: %s", &a.log.buf)
 		}
@@ -287,6 +288,7 @@ func TestTheTableHoldsNoSecret(t *testing.T) {
 
 		a.db.Exec(t, `UPDATE pglimit.idempotency_keys SET response = response || '\x00'::bytea`)
 		c.to(h).want(t, internal)
+		a.log.await(t, "damaged")
 		if a.log.count("damaged") != 1 || a.log.count(secret) != 0 {
 			t.Errorf("log: %s", &a.log.buf)
 		}

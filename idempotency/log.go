@@ -1,31 +1,25 @@
 package idempotency
 
 import (
-	"log/slog"
+	"context"
 	"net/http"
-	"sync/atomic"
 )
 
-// logFault names the route and not the URI, which can hold a credential.
+// maxUnloggedFaults bounds the lines that wait for a blocked log handler. Later
+// ones are dropped.
+const maxUnloggedFaults = 256
+
+// logFault reports a mistake of the application's, without waiting for the log
+// handler. It names the route and not the URI, which can hold a credential.
 func (k *Keys) logFault(r *http.Request, err error) {
-	k.cfg.Logger.ErrorContext(r.Context(), "idempotency: the response cannot be stored",
-		"method", r.Method, "route", r.Pattern, "error", err)
-}
-
-// health reports an outage and its end once each, however many requests meet it.
-type health struct {
-	log     *slog.Logger
-	failing atomic.Bool
-}
-
-func (h *health) failed(err error) {
-	if !h.failing.Swap(true) {
-		h.log.Error("idempotency: the database is failing", "error", err)
+	select {
+	case k.unloggedFaults <- struct{}{}:
+	default:
+		return
 	}
-}
-
-func (h *health) succeeded() {
-	if h.failing.CompareAndSwap(true, false) {
-		h.log.Info("idempotency: the database is back")
-	}
+	ctx, method, route := context.WithoutCancel(r.Context()), r.Method, r.Pattern
+	go func() {
+		k.cfg.Logger.ErrorContext(ctx, "idempotency: the response cannot be stored", "method", method, "route", route, "error", err)
+		<-k.unloggedFaults
+	}()
 }

@@ -215,3 +215,11 @@ func (b *logBuffer) count(text string) int {
 	defer b.mu.Unlock()
 	return strings.Count(b.buf.String(), text)
 }
+
+// await waits for texts to be logged, which requests do not.
+func (b *logBuffer) await(t *testing.T, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		eventually(t, "the log has "+text, func() bool { return b.count(text) > 0 })
+	}
+}

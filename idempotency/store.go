@@ -2,6 +2,7 @@ package idempotency
 
 import (
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"net/http"
@@ -10,11 +11,16 @@ import (
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pglimit/pglimit/internal/pgutil"
 )
 
-// The casts serve pools that prepare no statements, as behind PgBouncer.
+// The casts serve pools that prepare no statements, as behind PgBouncer. Such a
+// pool gets its results as text, where pgx reads a bytea only if bytea_output is
+// hex, so the stored response travels as base64.
 const (
-	claimSQL   = `SELECT state, stored FROM pglimit.idempotency_claim_v1($1::bytea, $2::bytea, $3::interval, $4::interval)`
+	claimSQL = `SELECT state, coalesce(encode(stored, 'base64'), '')
+		FROM pglimit.idempotency_claim_v1($1::bytea, $2::bytea, $3::interval, $4::interval)`
 	finishSQL  = `SELECT pglimit.idempotency_finish_v1($1::bytea, $2::bytea, $3::bytea)`
 	releaseSQL = `SELECT pglimit.idempotency_release_v1($1::bytea, $2::bytea)`
 	sweepSQL   = `SELECT pglimit.idempotency_sweep_v1($1::integer)`
@@ -41,18 +47,19 @@ func (k *Keys) checkSchema(ctx context.Context) error {
 	defer cancel()
 	var granted bool
 	err := k.pool.QueryRow(check, grantsSQL).Scan(&granted)
-	switch code := sqlState(err); {
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case code == pgerrcode.InvalidSchemaName, code == pgerrcode.UndefinedFunction:
-		return fmt.Errorf("the schema is missing: call migrations.Up, or run `goose -table pglimit_goose_version up` on pglimit's migrations: %w", err)
-	case code == pgerrcode.InsufficientPrivilege, err == nil && !granted:
-		return errors.New("this role lacks a grant: as the schema's owner, run SELECT pglimit.grant_app('the role')")
-	case pgerrcode.IsInvalidAuthorizationSpecification(code), code == pgerrcode.InvalidCatalogName:
-		return err
-	case err != nil:
-		k.health.failed(err)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
 	}
+	if err == nil && !granted {
+		err = &pgconn.PgError{Severity: "ERROR", Code: pgerrcode.InsufficientPrivilege, Message: "permission denied for the idempotency functions"}
+	}
+	if err == nil {
+		return nil
+	}
+	if err := pgutil.SetupError(err, k.pool.Config().ConnConfig.User); err != nil {
+		return err
+	}
+	k.health.Failed(err)
 	return nil
 }
 
@@ -83,20 +90,23 @@ func (k *Keys) begin(ctx context.Context, level pgx.TxIsoLevel, t *ticket) (pgx.
 func (k *Keys) claim(ctx context.Context, tx pgx.Tx, t *ticket) (*response, error) {
 	ctx, cancel := storeContext(ctx)
 	defer cancel()
-	var state string
-	var sealed []byte
-	err := tx.QueryRow(ctx, claimSQL, t.id, t.fingerprint, k.cfg.Timeout+grace, k.cfg.Retention).Scan(&state, &sealed)
-	if sqlState(err) == pgerrcode.SerializationFailure {
+	var state, stored string
+	err := tx.QueryRow(ctx, claimSQL, t.id, t.fingerprint, k.cfg.Timeout+grace, k.cfg.Retention).Scan(&state, &stored)
+	if pgutil.Code(err) == pgerrcode.SerializationFailure {
 		return nil, errInFlight // the first request committed after this one's snapshot
 	}
 	if err != nil {
 		return nil, k.unavailable(err)
 	}
-	k.health.succeeded()
+	k.health.Succeeded()
 	switch state {
 	case "claimed":
 		return nil, nil
 	case "finished":
+		sealed, err := base64.StdEncoding.DecodeString(stored)
+		if err != nil {
+			return nil, err
+		}
 		res, err := t.open(sealed)
 		return &res, err
 	case "in flight":
@@ -123,13 +133,13 @@ func (k *Keys) commit(ctx context.Context, tx pgx.Tx, t *ticket, res response) e
 	if err := tx.Commit(ctx); err != nil {
 		return k.commitFailed(err)
 	}
-	k.health.succeeded()
+	k.health.Succeeded()
 	return nil
 }
 
 // commitFailed tells a handler's fault, which a retry would meet again, from the database's.
 func (k *Keys) commitFailed(err error) error {
-	switch code := sqlState(err); {
+	switch code := pgutil.Code(err); {
 	case errors.Is(err, pgx.ErrTxClosed), errors.Is(err, pgx.ErrTxCommitRollback),
 		code == pgerrcode.InFailedSQLTransaction, code == pgerrcode.InsufficientPrivilege,
 		pgerrcode.IsIntegrityConstraintViolation(code), pgerrcode.IsPLpgSQLError(code):
@@ -170,7 +180,7 @@ func (k *Keys) settle(r *http.Request, t *ticket, res *response) {
 		return err
 	})
 	if err != nil {
-		k.health.failed(err)
+		k.health.Failed(err)
 	}
 }
 
@@ -181,7 +191,7 @@ func (k *Keys) readCommitted(ctx context.Context, work func(pgx.Tx) error) error
 }
 
 func (k *Keys) unavailable(err error) error {
-	k.health.failed(err)
+	k.health.Failed(err)
 	return errUnavailable
 }
 
@@ -189,11 +199,4 @@ func rollback(ctx context.Context, tx pgx.Tx) {
 	ctx, cancel := storeContext(ctx)
 	defer cancel()
 	_ = tx.Rollback(ctx) // on failure pgx closes the connection, which rolls back too
-}
-
-func sqlState(err error) string {
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
-		return pgErr.Code
-	}
-	return ""
 }
