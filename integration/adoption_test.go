@@ -136,6 +136,19 @@ func TestReadmeServiceFromACheckout(t *testing.T) {
 	u.wantTheServiceToLimit()
 }
 
+// go mod tidy also records what the tests of each imported package import.
+func TestReadmeServiceHasFewModules(t *testing.T) {
+	t.Parallel()
+	const most = 45
+	u := becomeNewUser(t, "PGLIMIT_CHECKOUT="+doctest.Root(t))
+	u.follow("From a checkout")
+	modules := strings.Fields(u.sh("cut -d ' ' -f 1 go.sum | sort -u"))
+	if len(modules) == 0 || len(modules) > most {
+		t.Errorf("go.sum has %d modules, want at most %d:\n%s", len(modules), most, strings.Join(modules, "\n"))
+	}
+	t.Logf("go.sum has %d modules", len(modules))
+}
+
 func TestReadmeServiceFromAGitURL(t *testing.T) {
 	if !*long {
 		t.Skip("builds every dependency again; run with -long")

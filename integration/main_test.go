@@ -8,4 +8,4 @@ import (
 	"github.com/pglimit/pglimit/internal/testdb"
 )
 
-func TestMain(m *testing.M) { testdb.Main(m) }
+func TestMain(m *testing.M) { testdb.MainWith(m, launchContainer) }

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/user"
 	"strconv"
+	"strings"
 	"syscall"
-
-	"github.com/shirou/gopsutil/v4/process"
 )
 
 // An account is who a program runs as. The zero value is the current user.
@@ -62,15 +62,34 @@ func suspendFamily(pid int) error {
 // signalFamily signals a process's children and then the process. They are
 // listed one by one because each of PostgreSQL's leads its own process group.
 func signalFamily(pid int, signal syscall.Signal) error {
-	parent := process.Process{Pid: int32(pid)} //nolint:gosec // Process IDs have 32 bits.
-	children, err := parent.Children()
+	children, err := childrenOf(pid)
 	if err != nil {
 		return fmt.Errorf("list the children of process %d: %w", pid, err)
 	}
 	for _, child := range children {
-		if err := syscall.Kill(int(child.Pid), signal); err != nil && !errors.Is(err, syscall.ESRCH) {
+		if err := syscall.Kill(child, signal); err != nil && !errors.Is(err, syscall.ESRCH) {
 			return err
 		}
 	}
 	return syscall.Kill(pid, signal)
+}
+
+// childrenOf runs pgrep, because a library for this would add eight modules to the go.sum of pglimit's users.
+func childrenOf(pid int) ([]int, error) {
+	const noneMatched = 1
+	out, err := exec.Command("pgrep", "-P", strconv.Itoa(pid)).Output()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == noneMatched {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	var children []int
+	for field := range strings.FieldsSeq(string(out)) {
+		child, err := strconv.Atoi(field)
+		if err != nil {
+			return nil, err
+		}
+		children = append(children, child)
+	}
+	return children, nil
 }

@@ -19,8 +19,23 @@ var sharedSettings = map[string]string{"fsync": "off", "full_page_writes": "off"
 
 var exit struct {
 	sync.Mutex
-	armed    bool
 	cleanups []func() error
+}
+
+// A Launcher starts the server that a package's tests share, with the given
+// settings. It returns a superuser's URL, and a function that removes the server.
+type Launcher func(ctx context.Context, settings map[string]string) (adminURL string, remove func() error, err error)
+
+// launch is the Launcher that the package's TestMain chose.
+var launch Launcher
+
+// Throwaway is the [Launcher] of a server from installed or downloaded programs.
+func Throwaway(ctx context.Context, settings map[string]string) (adminURL string, remove func() error, err error) {
+	server, err := devdb.Start(ctx, devdb.Config{Settings: settings})
+	if err != nil {
+		return "", nil, err
+	}
+	return server.URL(), server.Close, nil
 }
 
 // Main runs a package's tests and then removes their server:
@@ -28,8 +43,11 @@ var exit struct {
 //	func TestMain(m *testing.M) { testdb.Main(m) }
 //
 // It returns, so TestMain may clean up more; the tests' result is still the exit status.
-func Main(m *testing.M) {
-	exit.armed = true
+func Main(m *testing.M) { MainWith(m, Throwaway) }
+
+// MainWith is [Main] with another way to start the server.
+func MainWith(m *testing.M, launcher Launcher) {
+	launch = launcher
 	m.Run()
 
 	var err error
@@ -49,7 +67,7 @@ func atExit(cleanup func() error) {
 }
 
 var sharedCluster = sync.OnceValues(func() (*cluster, error) {
-	if !exit.armed {
+	if launch == nil {
 		return nil, errors.New("this package needs: func TestMain(m *testing.M) { testdb.Main(m) }")
 	}
 	ctx := context.Background()
@@ -60,21 +78,10 @@ var sharedCluster = sync.OnceValues(func() (*cluster, error) {
 		}
 		return c, err
 	}
-	adminURL, err := startSharedServer(ctx)
+	adminURL, remove, err := launch(ctx, sharedSettings)
 	if err != nil {
 		return nil, fmt.Errorf("%w\nTo use a running server instead, set %s", err, urlEnv)
 	}
+	atExit(remove)
 	return newCluster(ctx, adminURL)
 })
-
-func startSharedServer(ctx context.Context) (adminURL string, err error) {
-	if os.Getenv(devdb.BinEnv) == "" && dockerAnswers(ctx) {
-		return startContainer(ctx)
-	}
-	server, err := devdb.Start(ctx, devdb.Config{Settings: sharedSettings})
-	if err != nil {
-		return "", err
-	}
-	atExit(server.Close)
-	return server.URL(), nil
-}

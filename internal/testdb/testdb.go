@@ -5,8 +5,10 @@
 //
 //   - the one at PGLIMIT_TEST_DATABASE_URL, a superuser's postgres:// URL;
 //   - a throwaway one from the programs in PGLIMIT_POSTGRES_BIN;
-//   - a container, of the image PGLIMIT_TEST_POSTGRES_IMAGE, if a Docker engine answers;
 //   - a throwaway one from installed or downloaded programs.
+//
+// Every module that this package imports lands in the go.sum of pglimit's users,
+// so the tests that use a container bring their own [Launcher].
 //
 // Databases belong to a role that is no superuser and can create neither roles
 // nor databases, as on a hosted service.
