@@ -957,7 +957,12 @@ $file$; END $migration$;
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
 -- How names and times are read from what people type or paste. Each function
--- gives the one clean value, or refuses with a hint.
+-- returns the value in its stored form, or raises an error with a hint.
+
+-- Sums of many limits or costs of this size still fit in a bigint.
+CREATE FUNCTION pglimit.highest_limit() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1000000000000000;
 
 -- Unicode's control and format characters, as the inside of a bracket expression.
 -- In SQL_ASCII, anything above 127 would match single bytes of other characters.
@@ -968,7 +973,7 @@ RETURN '\u0001-\u001f\u007f' || CASE getdatabaseencoding() WHEN 'UTF8' THEN
        '\u202a-\u202e\u2060-\u2064\u2066-\u206f\ufeff\ufff9-\ufffb\U000110bd\U000110cd\U00013430-\U0001343f'
        '\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0001\U000e0020-\U000e007f' ELSE '' END;
 
--- Whatever leaves no mark: those, and Unicode's white space.
+-- The invisible characters and Unicode's white space, in the same form.
 CREATE FUNCTION pglimit.blank_characters() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN ' ' || pglimit.invisible_characters() || CASE getdatabaseencoding() WHEN 'UTF8' THEN
@@ -981,13 +986,14 @@ RETURN nullif(regexp_replace(regexp_replace(p_text COLLATE "C", '^[' || pglimit.
                              '[' || pglimit.blank_characters() || ']+$', ''), '');
 
 CREATE FUNCTION pglimit.stored_name(name text) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_name      text  := pglimit.trimmed(name);
     v_bytes     bytea := convert_to(v_name, 'UTF8');
     v_invisible text  := substring(v_name COLLATE "C" FROM '[' || pglimit.invisible_characters() || ']');
 BEGIN
-    -- Far more often a stray from a paste than a part of the name.
+    -- An invisible character usually comes from a paste, and is not part of the name.
     IF v_invisible IS NOT NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('%s holds the invisible character U+%s at position %s', to_json(left(v_name, 80)),
@@ -999,7 +1005,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION pglimit.stored_name IS 'A key or workspace as the tables hold it: without blanks at its ends, and as its SHA-256 if it is over 256 bytes.';
 
--- A subject is one key or one workspace.
+-- Reads the subject of an edit, which is either one key or one workspace.
 CREATE FUNCTION pglimit.read_subject(INOUT key text, INOUT workspace text)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -1020,8 +1026,8 @@ CREATE FUNCTION pglimit.subject_in_words(p_key text, p_workspace text) RETURNS t
 LANGUAGE sql IMMUTABLE
 RETURN coalesce('key "' || p_key, 'workspace "' || p_workspace) || '"';
 
--- The policy of that name, or with no name the only policy. It takes no lock, so
--- that an open edit holds up no starting instance.
+-- Returns the policy of that name. The name may be left out while there is only one
+-- policy. The row is not locked, so an uncommitted edit cannot delay a starting instance.
 CREATE FUNCTION pglimit.read_policy(p_name text) RETURNS pglimit.policies
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -1040,10 +1046,11 @@ BEGIN
 END $$;
 
 -- Reads a time that means the same in every session: year first, with a time of
--- day, and with a zone of its own or else p_zone. PostgreSQL would also take
--- "IST", which is three zones, and "UTC+2", which it puts west of Greenwich.
+-- day, and with a zone of its own or else p_zone. It refuses two forms that PostgreSQL
+-- accepts: "IST", which names three zones, and "UTC+2", which it puts west of Greenwich.
 CREATE FUNCTION pglimit.read_expiry(p_text text, p_zone text) RETURNS timestamptz
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_text  text   := regexp_replace(pglimit.trimmed(p_text), '[' || pglimit.blank_characters() || ']+', ' ', 'g');
     v_parts text[] := regexp_match(v_text, '^(\d{4}[-/.]\d\d?[-/.]\d\d?)(?:[ T](\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M\M)?))?(.*)$', 'i');
@@ -1087,9 +1094,26 @@ $file$; END $migration$;
 -- override_checks.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- However an override is edited, the edit works or says why not.
+-- Triggers that check and tidy every edit of an override, however it is made.
 
--- The plan is pinned: one made for an empty table would scan it for each row of a load.
+-- Reports whether the schema's owner is loading a dump into overrides. Those rows were
+-- checked when they were written, may have expired since, and come with their own
+-- history, so the triggers let them through unchanged. A dump is recognized by two
+-- settings that pg_dump puts at its top, and by the form of its statements.
+CREATE FUNCTION pglimit.is_restoring() RETURNS boolean
+LANGUAGE plpgsql STABLE
+SET standard_conforming_strings = on AS $$
+BEGIN
+    IF current_setting('check_function_bodies')::boolean OR current_setting('row_security')::boolean THEN
+        RETURN false;
+    END IF;
+    -- The triggers run as the owner, so current_user names the owner here.
+    RETURN pg_has_role(session_user, current_user, 'MEMBER')
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?overrides"? (\("?id"?,|OVERRIDING|VALUES)';
+END $$;
+
+-- Checks an override and brings it into its stored form. Sequential scans are off
+-- because a plan cached for an empty table would scan it for each row of a bulk load.
 CREATE FUNCTION pglimit.clean_override() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1099,7 +1123,12 @@ DECLARE
     v_now    timestamptz := pglimit.clock();
     v_policy pglimit.policies;
 BEGIN
-    -- A grid editor sends NULL for an empty cell, and a made-up id would collide later.
+    IF pglimit.is_restoring() THEN
+        RETURN NEW;
+    END IF;
+
+    -- A table editor sends NULL for an empty id, and an id that the sequence has not
+    -- reached would collide with a later one. Both are replaced.
     IF TG_OP = 'INSERT' AND (NEW.id <= pg_sequence_last_value('pglimit.overrides_id_seq')) IS NOT TRUE THEN
         NEW.id := nextval('pglimit.overrides_id_seq');
     ELSIF TG_OP = 'UPDATE' AND NEW.id IS DISTINCT FROM OLD.id THEN
@@ -1117,9 +1146,10 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('policy "%s" counts whole workspaces, so key "%s" cannot have a limit of its own', NEW.policy, NEW.key),
             HINT    = 'Give the key''s workspace instead of the key.';
-    ELSIF NEW.max_requests IS NULL OR NEW.max_requests < 0 THEN
+    ELSIF NEW.max_requests IS NULL OR NEW.max_requests NOT BETWEEN 0 AND pglimit.highest_limit() THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests is %s, must be from 0 to 2147483647', coalesce(NEW.max_requests::text, 'missing')),
+            MESSAGE = format('max_requests is %s, must be from 0 to %s',
+                             coalesce(NEW.max_requests::text, 'missing'), pglimit.highest_limit()),
             HINT    = '0 stops the caller, and there is no unlimited. Delete the override to return to the usual limit.';
     ELSIF NOT isfinite(NEW.expires_at) THEN
         RAISE invalid_parameter_value USING
@@ -1132,7 +1162,7 @@ BEGIN
             HINT    = format('It is now %s. Give a later time, or delete the override to end it.', pglimit.time_in_words(v_now));
     END IF;
 
-    -- An expired override makes way for the next temporary one.
+    -- A subject has one temporary override for each policy, so an expired one is deleted first.
     IF NEW.expires_at IS NOT NULL THEN
         DELETE FROM pglimit.overrides o
         WHERE (o.key = NEW.key OR o.workspace = NEW.workspace) AND o.policy = NEW.policy
@@ -1145,25 +1175,27 @@ CREATE TRIGGER clean BEFORE INSERT OR UPDATE ON pglimit.overrides
 FOR EACH ROW EXECUTE FUNCTION pglimit.clean_override();
 
 -- PostgreSQL reads '03/04/2030' by the session's date style and zone before any
--- trigger runs, so only the statement's text shows what was typed. A quoted date
--- there that gave one of the new expiries has to pass read_expiry. Parameters and
--- COPY data are out of sight, so each expiry is also read back in words.
+-- trigger runs, so only the statement's text shows what was typed. This trigger
+-- finds the quoted dates in that text that produced the new expiries, and checks
+-- them with read_expiry. It cannot see parameters or COPY data, so it also reports
+-- each expiry in words, for the person to check.
 CREATE FUNCTION pglimit.confirm_expiries() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_expiries timestamptz[] := ARRAY(SELECT DISTINCT expires_at FROM edited WHERE expires_at IS NOT NULL ORDER BY 1);
     v_callers  text;
     v_literal  text;
     v_at       timestamptz;
 BEGIN
-    -- pglimit's own functions have read their input, and return the expiries.
+    -- pglimit's own functions have already checked their input, and they return the expiries.
     GET DIAGNOSTICS v_callers = PG_CONTEXT;
-    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)\(' THEN
+    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)"?\(' OR pglimit.is_restoring() THEN
         RETURN NULL;
     END IF;
 
-    -- Whatever stands between two quotes counts, since an apostrophe in a comment has no partner.
+    -- The text between any two quotes is tried. Pairing them would go wrong after an apostrophe in a comment.
     FOR v_literal IN
         SELECT DISTINCT piece
         FROM (SELECT piece, lead(piece, 1, '') OVER (ORDER BY n) AS next
@@ -1200,8 +1232,9 @@ $file$; END $migration$;
 -- override_history.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Who changed which override, and the way back.
+-- The history of overrides, and undoing a change.
 
+-- Returns this transaction's row in changes, which it adds on the first call.
 CREATE FUNCTION pglimit.current_change() RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -1230,7 +1263,9 @@ CREATE FUNCTION pglimit.record_override() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF TG_OP = 'TRUNCATE' THEN
+    IF pglimit.is_restoring() THEN
+        RETURN NULL;
+    ELSIF TG_OP = 'TRUNCATE' THEN
         PERFORM pglimit.record_step('delete', o, NULL) FROM pglimit.overrides o;
     ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.policy) THEN
         PERFORM pglimit.record_step('delete', OLD, NULL);
@@ -1246,8 +1281,8 @@ FOR EACH ROW EXECUTE FUNCTION pglimit.record_override();
 CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_override();
 
--- Reverses one step, or returns false if a later change stands in the way. An
--- override that has expired by now is as good as gone, so it does not come back.
+-- Reverses one step, or returns false if the override has been changed since.
+-- An override that would have expired by now is not brought back.
 CREATE FUNCTION pglimit.undo_step(h pglimit.override_history) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -1375,7 +1410,7 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- Reading and changing one key's or one workspace's limits.
 
--- Only the application knows a key's workspace. This is the one it last gave.
+-- Returns the workspace that came with the key's latest request. Only the application knows the current one.
 CREATE FUNCTION pglimit.last_workspace(p_key text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -1385,23 +1420,25 @@ BEGIN
         (SELECT nullif(d.workspace, '') FROM pglimit.denials d WHERE d.key = p_key ORDER BY d.minute DESC LIMIT 1));
 END $$;
 
--- The limit that the next request meets if it comes with the same plan as the last.
+-- Returns the limit for the next request, assuming that it comes with the same plan limit as the last.
 CREATE FUNCTION pglimit.current_limit(
-    p_key text, p_workspace text, p pglimit.policies, OUT max_requests integer, OUT source text, OUT override_id bigint)
+    p_key text, p_workspace text, p pglimit.policies, OUT max_requests bigint, OUT source text, OUT override_id bigint)
 LANGUAGE plpgsql AS $$
 DECLARE
     v_now  timestamptz := pglimit.clock();
     v_key  text        := CASE p.per WHEN 'key' THEN p_key END;
     v_name text        := CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END;
-    v_plan integer     := (SELECT c.plan_limit FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-                           WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1);
+    v_plan pglimit.counters.plan_limit%TYPE;
 BEGIN
+    SELECT c.plan_limit INTO v_plan FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
+    WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1;
+
     SELECT * INTO max_requests, source, override_id
     FROM pglimit.limit_in_force(v_key, p_workspace, p.name, v_plan, p.max_requests, v_now);
 END $$;
 
 CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL)
-RETURNS TABLE (policy text, per text, max_requests integer, window_seconds integer, source text,
+RETURNS TABLE (policy text, per text, max_requests bigint, window_seconds integer, source text,
                expires_at timestamptz, reason text, enforced boolean)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1427,12 +1464,12 @@ END $$;
 COMMENT ON FUNCTION pglimit.limits_for IS 'The limit in force under each policy, and its source, for a key, a workspace, or a key in a workspace.';
 
 CREATE TYPE pglimit.limit_change AS (
-    key text, workspace text, policy text, old_limit integer, new_limit integer, source text, expires_at timestamptz);
+    key text, workspace text, policy text, old_limit bigint, new_limit bigint, source text, expires_at timestamptz);
 COMMENT ON TYPE pglimit.limit_change IS 'The limit in force before and after an edit, where it now comes from, and the expiry that was set.';
 
 -- Adds a subject's standing or temporary override, or replaces the one it has.
 CREATE FUNCTION pglimit.put_override(
-    p_key text, p_workspace text, p_policy text, p_max_requests integer, p_expires_at timestamptz, p_reason text)
+    p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text)
 RETURNS pglimit.limit_change
 LANGUAGE plpgsql
 SET enable_seqscan = off
@@ -1470,18 +1507,34 @@ BEGIN
     RETURN (v_subject.key, v_subject.workspace, v_policy.name::text, v_old.max_requests, v_new.max_requests, v_new.source, p_expires_at);
 END $$;
 
--- Warns of whatever else could keep a new limit from being felt.
+-- Reports whether a key or a workspace has a counter or a denial. Each query names
+-- one column, and repeats the condition of its partial index, so that it can use it.
+CREATE FUNCTION pglimit.has_recent_traffic(p_key text, p_workspace text) RETURNS boolean
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off
+SET enable_bitmapscan = off
+SET jit = off AS $$
+BEGIN
+    IF p_key IS NOT NULL THEN
+        RETURN EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m WHERE c.key = p_key AND m.per = 'key')
+            OR EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_key);
+    END IF;
+    RETURN EXISTS (SELECT FROM pglimit.counters c WHERE c.workspace = p_workspace)
+        OR EXISTS (SELECT FROM pglimit.denials d WHERE d.workspace = p_workspace AND d.workspace <> '');
+END $$;
+
+-- Warns when a new limit may have no effect: the name may be misspelt, the policy
+-- may not be enforced, or a workspace's keys may have overrides of their own.
 CREATE FUNCTION pglimit.warn_of_no_effect(p_change pglimit.limit_change) RETURNS void
 LANGUAGE plpgsql
 SET plan_cache_mode = force_custom_plan
+SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_now       timestamptz := pglimit.clock();
     v_outranked text[];
 BEGIN
-    IF NOT EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-                   WHERE c.key = p_change.key AND m.per = 'key' OR c.workspace = p_change.workspace)
-       AND NOT EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_change.key OR d.workspace = p_change.workspace) THEN
+    IF NOT pglimit.has_recent_traffic(p_change.key, p_change.workspace) THEN
         RAISE WARNING '% has no recent traffic', pglimit.subject_in_words(p_change.key, p_change.workspace)
             USING HINT = 'The limit is set. Check the spelling: letter case matters, a key goes by its ID, never its secret, '
                          'and a workspace is passed as workspace => ''name''.';
@@ -1491,10 +1544,12 @@ BEGIN
         RAISE WARNING 'policy "%" is a shadow or suspended, so it denies nothing', p_change.policy;
     END IF;
 
+    -- Without MATERIALIZED, the planner may read the whole primary key to get the keys in order.
     v_outranked := ARRAY(
-        SELECT DISTINCT c.key
-        FROM pglimit.counters c, pglimit.limit_in_force(c.key, c.workspace, p_change.policy, NULL, NULL, v_now) AS l
-        WHERE c.workspace = p_change.workspace AND l.source = 'key override'
+        WITH members AS MATERIALIZED (SELECT c.key FROM pglimit.counters c WHERE c.workspace = p_change.workspace)
+        SELECT DISTINCT m.key
+        FROM members m, pglimit.limit_in_force(m.key, NULL, p_change.policy, NULL, NULL, v_now) AS l
+        WHERE l.source = 'key override'
         ORDER BY 1 LIMIT 20);
     IF v_outranked <> '{}' THEN
         RAISE WARNING 'the new limit of workspace "%" is outranked for keys with an override of their own, such as %',
@@ -1506,7 +1561,7 @@ END $$;
 -- expires_at takes any type, so that a quoted time arrives as it was typed,
 -- rather than as the session's date style and zone would read it.
 CREATE FUNCTION pglimit.set_limit(
-    key text DEFAULT NULL, max_requests integer DEFAULT NULL, policy text DEFAULT NULL,
+    key text DEFAULT NULL, max_requests bigint DEFAULT NULL, policy text DEFAULT NULL,
     expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL)
 RETURNS SETOF pglimit.limit_change
 LANGUAGE plpgsql SECURITY DEFINER
@@ -1565,7 +1620,8 @@ DO $migration$ BEGIN EXECUTE $file$
 -- Splits CSV into rows of trimmed cells, NULL where empty. A quoted cell may hold
 -- delimiters, line breaks and doubled quotes, and may have spaces around it.
 CREATE FUNCTION pglimit.sheet_rows(p_sheet text, p_delimiter text) RETURNS TABLE (row_number integer, cells text[])
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_token text;
     v_cell  text;
@@ -1592,7 +1648,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- A header's cells as column names. An unknown one is refused, because a
+-- Returns a header's cells as column names. An unknown one is refused, because a
 -- misspelt expires_at would otherwise make every override a standing one.
 CREATE FUNCTION pglimit.sheet_columns(p_cells text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -1614,10 +1670,11 @@ BEGIN
 END $$;
 
 -- Reads a whole number as spreadsheets format it. 1.500 is 1500 in Berlin and 1.5
--- in Boston, so a lone mark before three digits is refused, unless it also
--- separates the sheet's cells and so is not its decimal mark.
-CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS integer
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- in Boston, so a single point or comma before three digits is refused. The exception
+-- is a sheet whose cells that character separates, since it cannot be the decimal mark there.
+CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_parts  text[] := regexp_match(p_cell COLLATE "C",
         '^([0-9]+|[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3})+|(?:[ \u00a0\u2009\u202f''\u2019][0-9]{3})+))([.,]00?)?$');
@@ -1627,16 +1684,17 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests "%s" could have a thousands separator or a decimal mark', p_cell),
             HINT    = 'Format the column as a plain number, with no separator.';
-    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > 2147483647 THEN
+    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > pglimit.highest_limit() THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests is %s, must be a whole number from 0 to 2147483647',
-                             coalesce('"' || left(p_cell, 80) || '"', 'empty'));
+            MESSAGE = format('max_requests is %s, must be a whole number from 0 to %s',
+                             coalesce('"' || left(p_cell, 80) || '"', 'empty'), pglimit.highest_limit());
     END IF;
     RETURN v_digits;
 END $$;
 
 CREATE FUNCTION pglimit.load_row(p_columns text[], p_cells text[], p_delimiter text, p_zone text) RETURNS pglimit.limit_change
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_row   jsonb := (SELECT jsonb_object_agg(coalesce(name, ''), cell) FROM unnest(p_columns, p_cells) AS c (name, cell) WHERE cell IS NOT NULL);
     v_name  text  := coalesce(v_row ->> 'key', v_row ->> 'workspace');
@@ -1664,8 +1722,8 @@ BEGIN
                                 pglimit.read_expiry(v_row ->> 'expires_at', p_zone), v_row ->> 'reason');
 END $$;
 
--- One handler serves all rows: a subtransaction for each would slow every other
--- session's snapshots for as long as this transaction is open.
+-- Loads each row below the header. One exception handler covers all rows, because a
+-- subtransaction for each would slow other sessions' snapshots until this one commits.
 CREATE FUNCTION pglimit.load_rows(p_sheet text, p_delimiter text, p_zone text)
 RETURNS TABLE (row_number integer, change pglimit.limit_change)
 LANGUAGE plpgsql AS $$
@@ -1675,7 +1733,7 @@ DECLARE
     v_hint    text;
 BEGIN
     FOR row_number, v_cells IN SELECT * FROM pglimit.sheet_rows(p_sheet, p_delimiter) LOOP
-        -- A blank row holds nothing, and a lone cell above the header is a title.
+        -- Blank rows are skipped, and so is a title: a row with one cell above the header.
         CONTINUE WHEN cardinality(array_remove(v_cells, NULL)) < CASE WHEN v_columns IS NULL THEN 2 ELSE 1 END;
         IF v_columns IS NULL THEN
             v_columns := pglimit.sheet_columns(v_cells);
@@ -1692,7 +1750,8 @@ END $$;
 CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL) RETURNS SETOF pglimit.limit_change
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '2s' AS $$
+SET lock_timeout = '2s'
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_delimiter text;
     v_changes   pglimit.limit_change[];
@@ -1705,7 +1764,7 @@ BEGIN
             HINT    = 'Load it in parts.';
     END IF;
 
-    -- The delimiter is whatever stands beside the one column that every sheet has.
+    -- Every sheet has a column max_requests, so the character beside that name is the delimiter.
     sheet       := regexp_replace(regexp_replace(sheet, '^\ufeff', ''), '\r\n?', E'\n', 'g');
     v_delimiter := substring(substring(sheet FROM '(?in)[,;|\t][" \u00a0]*max.requests|^[" \u00a0]*max.requests[" \u00a0]*[,;|\t]') FROM '[,;|\t]');
     IF v_delimiter IS NULL THEN
@@ -1738,10 +1797,10 @@ $file$; END $migration$;
 -- idle_edits.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- An edit that is left uncommitted ends by itself.
+-- A transaction that edits limits and is then left idle is ended after a minute.
 
 -- A forgotten transaction locks nothing that a decision needs, but it keeps
--- PostgreSQL from pruning the counters. A timeout that the session has stays.
+-- PostgreSQL from pruning old row versions. A session that has its own timeout keeps it.
 CREATE FUNCTION pglimit.bound_idle_time() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -1768,7 +1827,7 @@ DO $migration$ BEGIN EXECUTE $file$
 CREATE FUNCTION pglimit.idempotency_commit_synchronously() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- A key that a crash can forget protects nothing. Every other value flushes.
+    -- A key must survive a crash. Every setting but off already waits for the local disk.
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
@@ -1781,7 +1840,7 @@ DECLARE
     setting text;
 BEGIN
     -- An instance that vanishes without closing its connection would hold its
-    -- key until TCP gives up. A stricter setting of the application's stays.
+    -- key until TCP gives up. If the application has a shorter timeout, that is kept.
     FOREACH setting IN ARRAY ARRAY['idle_in_transaction_session_timeout', 'statement_timeout'] LOOP
         IF current_setting(setting)::interval NOT BETWEEN interval '1 ms' AND timeout THEN
             PERFORM set_config(setting, ceil(extract(epoch FROM timeout) * 1000)::text, true);
@@ -1804,8 +1863,8 @@ BEGIN
     PERFORM pglimit.idempotency_commit_synchronously();
     PERFORM pglimit.idempotency_bound_transaction(timeout);
 
-    -- An insert would wait for another transaction's uncommitted claim. The
-    -- lock tells of that claim at once, and ends with its transaction.
+    -- An insert would wait for another transaction's uncommitted claim. The advisory
+    -- lock detects that claim without waiting, and is released when its transaction ends.
     IF pg_try_advisory_xact_lock(('x' || left(encode(key_id, 'hex'), 16))::bit(64)::bigint) THEN
         INSERT INTO pglimit.idempotency_keys AS k (id, fingerprint, running_until, expires_at)
         VALUES (key_id, request, moment + timeout, moment + retention)
@@ -1899,7 +1958,7 @@ DO $migration$ BEGIN EXECUTE $file$
 -- The two roles' privileges. The owner grants them to roles that already exist,
 -- because a migration may not be allowed to create any.
 
--- GRANT would take the name "public" for everybody.
+-- Returns the role of that name. GRANT alone would read the name "public" as every role.
 CREATE FUNCTION pglimit.read_role(p_name text) RETURNS regrole
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -1913,6 +1972,18 @@ BEGIN
     RETURN v_role;
 END $$;
 
+-- Lets a role into the schema. A restore without privileges leaves every function
+-- open to PUBLIC, so that is revoked first, or the role could call them all. An owner
+-- who has opened the schema itself to PUBLIC has chosen that, and keeps it.
+CREATE FUNCTION pglimit.grant_schema(p_role regrole) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT has_schema_privilege('public', 'pglimit', 'USAGE') THEN
+        REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pglimit FROM PUBLIC;
+    END IF;
+    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', p_role);
+END $$;
+
 -- The application's entry points are the functions with a version in their name.
 CREATE FUNCTION pglimit.grant_app(role text) RETURNS void
 LANGUAGE plpgsql
@@ -1920,12 +1991,12 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
-    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND proname ~ '_v[0-9]+$'), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Run it again after an upgrade.';
+COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Upgrades keep the grant.';
 
 CREATE FUNCTION pglimit.grant_support(role text) RETURNS void
 LANGUAGE plpgsql
@@ -1933,7 +2004,7 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
-    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.denials, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
     EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
@@ -1945,7 +2016,15 @@ BEGIN
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND provolatile <> 'v' AND NOT prosecdef), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Run it again after an upgrade.';
+COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Upgrades keep the grant.';
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- generate.go
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+CREATE FUNCTION pglimit.schema_version() RETURNS bigint
+LANGUAGE sql IMMUTABLE AS 'SELECT 20270102000040';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -1969,20 +2048,28 @@ BEGIN
     END LOOP;
 
     FOR r IN
-        -- Grants on objects that still exist. An entry point inherits from its other versions.
-        SELECT o.kind, o.name, s.column_name, s.privilege, s.grantee, s.is_grantable
-        FROM pglimit.migration_saved_access s
-        JOIN (SELECT DISTINCT kind, name FROM pglimit.migration_access) AS o
-          ON o.kind = s.kind AND regexp_replace(o.name, '_v[0-9]+$', '_v') = regexp_replace(s.name, '_v[0-9]+$', '_v')
-        WHERE NOT s.is_owner AND (s.column_name IS NULL OR EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', o.name)) AND attname = s.column_name))
+        WITH before AS (
+            SELECT * FROM pglimit.migration_saved_access
+        ), after AS (
+            SELECT * FROM pglimit.migration_access
+        ), succession (old_names, new_names) AS (
+            -- New entry points take over from the ones that were dropped.
+            SELECT ARRAY(SELECT name FROM before WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM after),
+                   ARRAY(SELECT name FROM after WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM before)
+            UNION ALL
+            -- A view calls its functions as the reader, so a reader needs the new ones.
+            SELECT ARRAY(SELECT name FROM before WHERE reads_only), ARRAY(SELECT name FROM after WHERE reads_only)
+        )
+        -- Grants on objects and columns that still exist.
+        SELECT kind, name, column_name, privilege, grantee, is_grantable FROM before b
+        WHERE NOT is_owner AND (kind, name) IN (SELECT kind, name FROM after) AND (column_name IS NULL OR EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', b.name)) AND attname = b.column_name))
         UNION
-        -- A view calls its functions as the reader, so a role that could call all the old ones gets the new ones.
-        SELECT o.kind, o.name, NULL, 'EXECUTE', s.grantee, false
-        FROM pglimit.migration_access o, (
-            SELECT grantee FROM pglimit.migration_saved_access WHERE reads_only AND NOT is_owner GROUP BY grantee
-            HAVING count(DISTINCT name) = (SELECT count(DISTINCT name) FROM pglimit.migration_saved_access WHERE reads_only)) AS s
-        WHERE o.reads_only
+        -- A role that could call all the old functions of a group gets the new ones.
+        SELECT 'FUNCTION', new_name, NULL, 'EXECUTE', b.grantee, false
+        FROM (SELECT grantee, array_agg(name) AS names FROM before WHERE kind = 'FUNCTION' AND NOT is_owner GROUP BY grantee) AS b
+        JOIN succession s ON s.old_names <> '{}' AND b.names @> s.old_names,
+             unnest(s.new_names) AS new_name
         EXCEPT
         SELECT kind, name, column_name, privilege, grantee, is_grantable FROM pglimit.migration_access
     LOOP
@@ -2124,8 +2211,10 @@ DO $migration$
 DECLARE
     v_detail text;
 BEGIN
+    DROP FUNCTION pglimit.schema_version;
     DROP FUNCTION pglimit.grant_support;
     DROP FUNCTION pglimit.grant_app;
+    DROP FUNCTION pglimit.grant_schema;
     DROP FUNCTION pglimit.read_role;
     DROP FUNCTION pglimit.idempotency_sweep_v1;
     DROP FUNCTION pglimit.idempotency_release_v1;
@@ -2146,6 +2235,7 @@ BEGIN
     DROP FUNCTION pglimit.clear_limit;
     DROP FUNCTION pglimit.set_limit;
     DROP FUNCTION pglimit.warn_of_no_effect;
+    DROP FUNCTION pglimit.has_recent_traffic;
     DROP FUNCTION pglimit.put_override;
     DROP TYPE pglimit.limit_change;
     DROP FUNCTION pglimit.limits_for;
@@ -2165,6 +2255,7 @@ BEGIN
     DROP FUNCTION pglimit.confirm_expiries;
     DROP TRIGGER clean ON pglimit.overrides;
     DROP FUNCTION pglimit.clean_override;
+    DROP FUNCTION pglimit.is_restoring;
     DROP FUNCTION pglimit.time_in_words;
     DROP FUNCTION pglimit.read_expiry;
     DROP FUNCTION pglimit.read_policy;
@@ -2174,6 +2265,7 @@ BEGIN
     DROP FUNCTION pglimit.trimmed;
     DROP FUNCTION pglimit.blank_characters;
     DROP FUNCTION pglimit.invisible_characters;
+    DROP FUNCTION pglimit.highest_limit;
     DROP FUNCTION pglimit.decide_v1;
     DROP FUNCTION pglimit.needed_bursts;
     DROP FUNCTION pglimit.stands_until;
@@ -3733,20 +3825,28 @@ BEGIN
     END LOOP;
 
     FOR r IN
-        -- Grants on objects that still exist. An entry point inherits from its other versions.
-        SELECT o.kind, o.name, s.column_name, s.privilege, s.grantee, s.is_grantable
-        FROM pglimit.migration_saved_access s
-        JOIN (SELECT DISTINCT kind, name FROM pglimit.migration_access) AS o
-          ON o.kind = s.kind AND regexp_replace(o.name, '_v[0-9]+$', '_v') = regexp_replace(s.name, '_v[0-9]+$', '_v')
-        WHERE NOT s.is_owner AND (s.column_name IS NULL OR EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', o.name)) AND attname = s.column_name))
+        WITH before AS (
+            SELECT * FROM pglimit.migration_saved_access
+        ), after AS (
+            SELECT * FROM pglimit.migration_access
+        ), succession (old_names, new_names) AS (
+            -- New entry points take over from the ones that were dropped.
+            SELECT ARRAY(SELECT name FROM before WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM after),
+                   ARRAY(SELECT name FROM after WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM before)
+            UNION ALL
+            -- A view calls its functions as the reader, so a reader needs the new ones.
+            SELECT ARRAY(SELECT name FROM before WHERE reads_only), ARRAY(SELECT name FROM after WHERE reads_only)
+        )
+        -- Grants on objects and columns that still exist.
+        SELECT kind, name, column_name, privilege, grantee, is_grantable FROM before b
+        WHERE NOT is_owner AND (kind, name) IN (SELECT kind, name FROM after) AND (column_name IS NULL OR EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', b.name)) AND attname = b.column_name))
         UNION
-        -- A view calls its functions as the reader, so a role that could call all the old ones gets the new ones.
-        SELECT o.kind, o.name, NULL, 'EXECUTE', s.grantee, false
-        FROM pglimit.migration_access o, (
-            SELECT grantee FROM pglimit.migration_saved_access WHERE reads_only AND NOT is_owner GROUP BY grantee
-            HAVING count(DISTINCT name) = (SELECT count(DISTINCT name) FROM pglimit.migration_saved_access WHERE reads_only)) AS s
-        WHERE o.reads_only
+        -- A role that could call all the old functions of a group gets the new ones.
+        SELECT 'FUNCTION', new_name, NULL, 'EXECUTE', b.grantee, false
+        FROM (SELECT grantee, array_agg(name) AS names FROM before WHERE kind = 'FUNCTION' AND NOT is_owner GROUP BY grantee) AS b
+        JOIN succession s ON s.old_names <> '{}' AND b.names @> s.old_names,
+             unnest(s.new_names) AS new_name
         EXCEPT
         SELECT kind, name, column_name, privilege, grantee, is_grantable FROM pglimit.migration_access
     LOOP

@@ -56,7 +56,7 @@ func TestBadSheetsLoadNothing(t *testing.T) {
 		{start + "a;bulk;;", "row 4: max_requests is empty"},
 		{start + "a;bulk;1.5;", `row 4: max_requests is "1.5"`},
 		{start + "a;bulk;-1;", `row 4: max_requests is "-1"`},
-		{start + "a;bulk;2147483648;", "from 0 to 2147483647"},
+		{start + "a;bulk;1000000000000001;", "from 0 to 1000000000000000"},
 		{start + "a;bulk;3.000;", "thousands separator"},
 		{start + "a;bulk;3,000;", "thousands separator"},
 		{start + "a;bulk;1;04/05/2030 18:00", "day and month"},

@@ -39,8 +39,15 @@ var sources = []string{
 
 const (
 	migrationsDir = "../migrations"
-	unreleased    = "20270102000040_v0_2.sql"
+	version       = "20270102000040"
+	unreleased    = version + "_v0_2.sql"
 )
+
+// versionFunction records the version in the schema itself, where migrations.Up finds it
+// even if goose's table is lost or belongs to another role. Up reads the body from pg_proc.
+const versionFunction = `CREATE FUNCTION pglimit.schema_version() RETURNS bigint
+LANGUAGE sql IMMUTABLE AS 'SELECT ` + version + `';
+`
 
 // A file is a named piece of SQL.
 type file struct{ Name, Text string }
@@ -58,7 +65,7 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if err := os.WriteFile(filepath.Join(migrationsDir, unreleased), migration, 0o644); err != nil {
+	if err := os.WriteFile(filepath.Join(migrationsDir, unreleased), migration, 0o600); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -68,6 +75,7 @@ func generate() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	current = append(current, file{"generate.go", versionFunction})
 	tables, err := readFiles("tables.first.sql", "tables.up.sql", "tables.down.sql")
 	if err != nil {
 		return nil, err

@@ -1,7 +1,7 @@
 -- The two roles' privileges. The owner grants them to roles that already exist,
 -- because a migration may not be allowed to create any.
 
--- GRANT would take the name "public" for everybody.
+-- Returns the role of that name. GRANT alone would read the name "public" as every role.
 CREATE FUNCTION pglimit.read_role(p_name text) RETURNS regrole
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -15,6 +15,18 @@ BEGIN
     RETURN v_role;
 END $$;
 
+-- Lets a role into the schema. A restore without privileges leaves every function
+-- open to PUBLIC, so that is revoked first, or the role could call them all. An owner
+-- who has opened the schema itself to PUBLIC has chosen that, and keeps it.
+CREATE FUNCTION pglimit.grant_schema(p_role regrole) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT has_schema_privilege('public', 'pglimit', 'USAGE') THEN
+        REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pglimit FROM PUBLIC;
+    END IF;
+    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', p_role);
+END $$;
+
 -- The application's entry points are the functions with a version in their name.
 CREATE FUNCTION pglimit.grant_app(role text) RETURNS void
 LANGUAGE plpgsql
@@ -22,12 +34,12 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
-    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND proname ~ '_v[0-9]+$'), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Run it again after an upgrade.';
+COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Upgrades keep the grant.';
 
 CREATE FUNCTION pglimit.grant_support(role text) RETURNS void
 LANGUAGE plpgsql
@@ -35,7 +47,7 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
-    EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', v_role);
+    PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.denials, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
     EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
@@ -47,4 +59,4 @@ BEGIN
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND provolatile <> 'v' AND NOT prosecdef), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Run it again after an upgrade.';
+COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Upgrades keep the grant.';

@@ -3,7 +3,7 @@
 CREATE FUNCTION pglimit.idempotency_commit_synchronously() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- A key that a crash can forget protects nothing. Every other value flushes.
+    -- A key must survive a crash. Every setting but off already waits for the local disk.
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
@@ -16,7 +16,7 @@ DECLARE
     setting text;
 BEGIN
     -- An instance that vanishes without closing its connection would hold its
-    -- key until TCP gives up. A stricter setting of the application's stays.
+    -- key until TCP gives up. If the application has a shorter timeout, that is kept.
     FOREACH setting IN ARRAY ARRAY['idle_in_transaction_session_timeout', 'statement_timeout'] LOOP
         IF current_setting(setting)::interval NOT BETWEEN interval '1 ms' AND timeout THEN
             PERFORM set_config(setting, ceil(extract(epoch FROM timeout) * 1000)::text, true);
@@ -39,8 +39,8 @@ BEGIN
     PERFORM pglimit.idempotency_commit_synchronously();
     PERFORM pglimit.idempotency_bound_transaction(timeout);
 
-    -- An insert would wait for another transaction's uncommitted claim. The
-    -- lock tells of that claim at once, and ends with its transaction.
+    -- An insert would wait for another transaction's uncommitted claim. The advisory
+    -- lock detects that claim without waiting, and is released when its transaction ends.
     IF pg_try_advisory_xact_lock(('x' || left(encode(key_id, 'hex'), 16))::bit(64)::bigint) THEN
         INSERT INTO pglimit.idempotency_keys AS k (id, fingerprint, running_until, expires_at)
         VALUES (key_id, request, moment + timeout, moment + retention)

@@ -1,7 +1,7 @@
--- An edit that is left uncommitted ends by itself.
+-- A transaction that edits limits and is then left idle is ended after a minute.
 
 -- A forgotten transaction locks nothing that a decision needs, but it keeps
--- PostgreSQL from pruning the counters. A timeout that the session has stays.
+-- PostgreSQL from pruning old row versions. A session that has its own timeout keeps it.
 CREATE FUNCTION pglimit.bound_idle_time() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN

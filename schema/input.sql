@@ -1,5 +1,10 @@
 -- How names and times are read from what people type or paste. Each function
--- gives the one clean value, or refuses with a hint.
+-- returns the value in its stored form, or raises an error with a hint.
+
+-- Sums of many limits or costs of this size still fit in a bigint.
+CREATE FUNCTION pglimit.highest_limit() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1000000000000000;
 
 -- Unicode's control and format characters, as the inside of a bracket expression.
 -- In SQL_ASCII, anything above 127 would match single bytes of other characters.
@@ -10,7 +15,7 @@ RETURN '\u0001-\u001f\u007f' || CASE getdatabaseencoding() WHEN 'UTF8' THEN
        '\u202a-\u202e\u2060-\u2064\u2066-\u206f\ufeff\ufff9-\ufffb\U000110bd\U000110cd\U00013430-\U0001343f'
        '\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0001\U000e0020-\U000e007f' ELSE '' END;
 
--- Whatever leaves no mark: those, and Unicode's white space.
+-- The invisible characters and Unicode's white space, in the same form.
 CREATE FUNCTION pglimit.blank_characters() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN ' ' || pglimit.invisible_characters() || CASE getdatabaseencoding() WHEN 'UTF8' THEN
@@ -23,13 +28,14 @@ RETURN nullif(regexp_replace(regexp_replace(p_text COLLATE "C", '^[' || pglimit.
                              '[' || pglimit.blank_characters() || ']+$', ''), '');
 
 CREATE FUNCTION pglimit.stored_name(name text) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_name      text  := pglimit.trimmed(name);
     v_bytes     bytea := convert_to(v_name, 'UTF8');
     v_invisible text  := substring(v_name COLLATE "C" FROM '[' || pglimit.invisible_characters() || ']');
 BEGIN
-    -- Far more often a stray from a paste than a part of the name.
+    -- An invisible character usually comes from a paste, and is not part of the name.
     IF v_invisible IS NOT NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('%s holds the invisible character U+%s at position %s', to_json(left(v_name, 80)),
@@ -41,7 +47,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION pglimit.stored_name IS 'A key or workspace as the tables hold it: without blanks at its ends, and as its SHA-256 if it is over 256 bytes.';
 
--- A subject is one key or one workspace.
+-- Reads the subject of an edit, which is either one key or one workspace.
 CREATE FUNCTION pglimit.read_subject(INOUT key text, INOUT workspace text)
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -62,8 +68,8 @@ CREATE FUNCTION pglimit.subject_in_words(p_key text, p_workspace text) RETURNS t
 LANGUAGE sql IMMUTABLE
 RETURN coalesce('key "' || p_key, 'workspace "' || p_workspace) || '"';
 
--- The policy of that name, or with no name the only policy. It takes no lock, so
--- that an open edit holds up no starting instance.
+-- Returns the policy of that name. The name may be left out while there is only one
+-- policy. The row is not locked, so an uncommitted edit cannot delay a starting instance.
 CREATE FUNCTION pglimit.read_policy(p_name text) RETURNS pglimit.policies
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -82,10 +88,11 @@ BEGIN
 END $$;
 
 -- Reads a time that means the same in every session: year first, with a time of
--- day, and with a zone of its own or else p_zone. PostgreSQL would also take
--- "IST", which is three zones, and "UTC+2", which it puts west of Greenwich.
+-- day, and with a zone of its own or else p_zone. It refuses two forms that PostgreSQL
+-- accepts: "IST", which names three zones, and "UTC+2", which it puts west of Greenwich.
 CREATE FUNCTION pglimit.read_expiry(p_text text, p_zone text) RETURNS timestamptz
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_text  text   := regexp_replace(pglimit.trimmed(p_text), '[' || pglimit.blank_characters() || ']+', ' ', 'g');
     v_parts text[] := regexp_match(v_text, '^(\d{4}[-/.]\d\d?[-/.]\d\d?)(?:[ T](\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M\M)?))?(.*)$', 'i');

@@ -1,6 +1,6 @@
 -- Reading and changing one key's or one workspace's limits.
 
--- Only the application knows a key's workspace. This is the one it last gave.
+-- Returns the workspace that came with the key's latest request. Only the application knows the current one.
 CREATE FUNCTION pglimit.last_workspace(p_key text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -10,23 +10,25 @@ BEGIN
         (SELECT nullif(d.workspace, '') FROM pglimit.denials d WHERE d.key = p_key ORDER BY d.minute DESC LIMIT 1));
 END $$;
 
--- The limit that the next request meets if it comes with the same plan as the last.
+-- Returns the limit for the next request, assuming that it comes with the same plan limit as the last.
 CREATE FUNCTION pglimit.current_limit(
-    p_key text, p_workspace text, p pglimit.policies, OUT max_requests integer, OUT source text, OUT override_id bigint)
+    p_key text, p_workspace text, p pglimit.policies, OUT max_requests bigint, OUT source text, OUT override_id bigint)
 LANGUAGE plpgsql AS $$
 DECLARE
     v_now  timestamptz := pglimit.clock();
     v_key  text        := CASE p.per WHEN 'key' THEN p_key END;
     v_name text        := CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END;
-    v_plan integer     := (SELECT c.plan_limit FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-                           WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1);
+    v_plan pglimit.counters.plan_limit%TYPE;
 BEGIN
+    SELECT c.plan_limit INTO v_plan FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
+    WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1;
+
     SELECT * INTO max_requests, source, override_id
     FROM pglimit.limit_in_force(v_key, p_workspace, p.name, v_plan, p.max_requests, v_now);
 END $$;
 
 CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL)
-RETURNS TABLE (policy text, per text, max_requests integer, window_seconds integer, source text,
+RETURNS TABLE (policy text, per text, max_requests bigint, window_seconds integer, source text,
                expires_at timestamptz, reason text, enforced boolean)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -52,12 +54,12 @@ END $$;
 COMMENT ON FUNCTION pglimit.limits_for IS 'The limit in force under each policy, and its source, for a key, a workspace, or a key in a workspace.';
 
 CREATE TYPE pglimit.limit_change AS (
-    key text, workspace text, policy text, old_limit integer, new_limit integer, source text, expires_at timestamptz);
+    key text, workspace text, policy text, old_limit bigint, new_limit bigint, source text, expires_at timestamptz);
 COMMENT ON TYPE pglimit.limit_change IS 'The limit in force before and after an edit, where it now comes from, and the expiry that was set.';
 
 -- Adds a subject's standing or temporary override, or replaces the one it has.
 CREATE FUNCTION pglimit.put_override(
-    p_key text, p_workspace text, p_policy text, p_max_requests integer, p_expires_at timestamptz, p_reason text)
+    p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text)
 RETURNS pglimit.limit_change
 LANGUAGE plpgsql
 SET enable_seqscan = off
@@ -95,18 +97,34 @@ BEGIN
     RETURN (v_subject.key, v_subject.workspace, v_policy.name::text, v_old.max_requests, v_new.max_requests, v_new.source, p_expires_at);
 END $$;
 
--- Warns of whatever else could keep a new limit from being felt.
+-- Reports whether a key or a workspace has a counter or a denial. Each query names
+-- one column, and repeats the condition of its partial index, so that it can use it.
+CREATE FUNCTION pglimit.has_recent_traffic(p_key text, p_workspace text) RETURNS boolean
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off
+SET enable_bitmapscan = off
+SET jit = off AS $$
+BEGIN
+    IF p_key IS NOT NULL THEN
+        RETURN EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m WHERE c.key = p_key AND m.per = 'key')
+            OR EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_key);
+    END IF;
+    RETURN EXISTS (SELECT FROM pglimit.counters c WHERE c.workspace = p_workspace)
+        OR EXISTS (SELECT FROM pglimit.denials d WHERE d.workspace = p_workspace AND d.workspace <> '');
+END $$;
+
+-- Warns when a new limit may have no effect: the name may be misspelt, the policy
+-- may not be enforced, or a workspace's keys may have overrides of their own.
 CREATE FUNCTION pglimit.warn_of_no_effect(p_change pglimit.limit_change) RETURNS void
 LANGUAGE plpgsql
 SET plan_cache_mode = force_custom_plan
+SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_now       timestamptz := pglimit.clock();
     v_outranked text[];
 BEGIN
-    IF NOT EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-                   WHERE c.key = p_change.key AND m.per = 'key' OR c.workspace = p_change.workspace)
-       AND NOT EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_change.key OR d.workspace = p_change.workspace) THEN
+    IF NOT pglimit.has_recent_traffic(p_change.key, p_change.workspace) THEN
         RAISE WARNING '% has no recent traffic', pglimit.subject_in_words(p_change.key, p_change.workspace)
             USING HINT = 'The limit is set. Check the spelling: letter case matters, a key goes by its ID, never its secret, '
                          'and a workspace is passed as workspace => ''name''.';
@@ -116,10 +134,12 @@ BEGIN
         RAISE WARNING 'policy "%" is a shadow or suspended, so it denies nothing', p_change.policy;
     END IF;
 
+    -- Without MATERIALIZED, the planner may read the whole primary key to get the keys in order.
     v_outranked := ARRAY(
-        SELECT DISTINCT c.key
-        FROM pglimit.counters c, pglimit.limit_in_force(c.key, c.workspace, p_change.policy, NULL, NULL, v_now) AS l
-        WHERE c.workspace = p_change.workspace AND l.source = 'key override'
+        WITH members AS MATERIALIZED (SELECT c.key FROM pglimit.counters c WHERE c.workspace = p_change.workspace)
+        SELECT DISTINCT m.key
+        FROM members m, pglimit.limit_in_force(m.key, NULL, p_change.policy, NULL, NULL, v_now) AS l
+        WHERE l.source = 'key override'
         ORDER BY 1 LIMIT 20);
     IF v_outranked <> '{}' THEN
         RAISE WARNING 'the new limit of workspace "%" is outranked for keys with an override of their own, such as %',
@@ -131,7 +151,7 @@ END $$;
 -- expires_at takes any type, so that a quoted time arrives as it was typed,
 -- rather than as the session's date style and zone would read it.
 CREATE FUNCTION pglimit.set_limit(
-    key text DEFAULT NULL, max_requests integer DEFAULT NULL, policy text DEFAULT NULL,
+    key text DEFAULT NULL, max_requests bigint DEFAULT NULL, policy text DEFAULT NULL,
     expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL)
 RETURNS SETOF pglimit.limit_change
 LANGUAGE plpgsql SECURITY DEFINER

@@ -1,6 +1,23 @@
--- However an override is edited, the edit works or says why not.
+-- Triggers that check and tidy every edit of an override, however it is made.
 
--- The plan is pinned: one made for an empty table would scan it for each row of a load.
+-- Reports whether the schema's owner is loading a dump into overrides. Those rows were
+-- checked when they were written, may have expired since, and come with their own
+-- history, so the triggers let them through unchanged. A dump is recognized by two
+-- settings that pg_dump puts at its top, and by the form of its statements.
+CREATE FUNCTION pglimit.is_restoring() RETURNS boolean
+LANGUAGE plpgsql STABLE
+SET standard_conforming_strings = on AS $$
+BEGIN
+    IF current_setting('check_function_bodies')::boolean OR current_setting('row_security')::boolean THEN
+        RETURN false;
+    END IF;
+    -- The triggers run as the owner, so current_user names the owner here.
+    RETURN pg_has_role(session_user, current_user, 'MEMBER')
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?overrides"? (\("?id"?,|OVERRIDING|VALUES)';
+END $$;
+
+-- Checks an override and brings it into its stored form. Sequential scans are off
+-- because a plan cached for an empty table would scan it for each row of a bulk load.
 CREATE FUNCTION pglimit.clean_override() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -10,7 +27,12 @@ DECLARE
     v_now    timestamptz := pglimit.clock();
     v_policy pglimit.policies;
 BEGIN
-    -- A grid editor sends NULL for an empty cell, and a made-up id would collide later.
+    IF pglimit.is_restoring() THEN
+        RETURN NEW;
+    END IF;
+
+    -- A table editor sends NULL for an empty id, and an id that the sequence has not
+    -- reached would collide with a later one. Both are replaced.
     IF TG_OP = 'INSERT' AND (NEW.id <= pg_sequence_last_value('pglimit.overrides_id_seq')) IS NOT TRUE THEN
         NEW.id := nextval('pglimit.overrides_id_seq');
     ELSIF TG_OP = 'UPDATE' AND NEW.id IS DISTINCT FROM OLD.id THEN
@@ -28,9 +50,10 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('policy "%s" counts whole workspaces, so key "%s" cannot have a limit of its own', NEW.policy, NEW.key),
             HINT    = 'Give the key''s workspace instead of the key.';
-    ELSIF NEW.max_requests IS NULL OR NEW.max_requests < 0 THEN
+    ELSIF NEW.max_requests IS NULL OR NEW.max_requests NOT BETWEEN 0 AND pglimit.highest_limit() THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests is %s, must be from 0 to 2147483647', coalesce(NEW.max_requests::text, 'missing')),
+            MESSAGE = format('max_requests is %s, must be from 0 to %s',
+                             coalesce(NEW.max_requests::text, 'missing'), pglimit.highest_limit()),
             HINT    = '0 stops the caller, and there is no unlimited. Delete the override to return to the usual limit.';
     ELSIF NOT isfinite(NEW.expires_at) THEN
         RAISE invalid_parameter_value USING
@@ -43,7 +66,7 @@ BEGIN
             HINT    = format('It is now %s. Give a later time, or delete the override to end it.', pglimit.time_in_words(v_now));
     END IF;
 
-    -- An expired override makes way for the next temporary one.
+    -- A subject has one temporary override for each policy, so an expired one is deleted first.
     IF NEW.expires_at IS NOT NULL THEN
         DELETE FROM pglimit.overrides o
         WHERE (o.key = NEW.key OR o.workspace = NEW.workspace) AND o.policy = NEW.policy
@@ -56,25 +79,27 @@ CREATE TRIGGER clean BEFORE INSERT OR UPDATE ON pglimit.overrides
 FOR EACH ROW EXECUTE FUNCTION pglimit.clean_override();
 
 -- PostgreSQL reads '03/04/2030' by the session's date style and zone before any
--- trigger runs, so only the statement's text shows what was typed. A quoted date
--- there that gave one of the new expiries has to pass read_expiry. Parameters and
--- COPY data are out of sight, so each expiry is also read back in words.
+-- trigger runs, so only the statement's text shows what was typed. This trigger
+-- finds the quoted dates in that text that produced the new expiries, and checks
+-- them with read_expiry. It cannot see parameters or COPY data, so it also reports
+-- each expiry in words, for the person to check.
 CREATE FUNCTION pglimit.confirm_expiries() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_expiries timestamptz[] := ARRAY(SELECT DISTINCT expires_at FROM edited WHERE expires_at IS NOT NULL ORDER BY 1);
     v_callers  text;
     v_literal  text;
     v_at       timestamptz;
 BEGIN
-    -- pglimit's own functions have read their input, and return the expiries.
+    -- pglimit's own functions have already checked their input, and they return the expiries.
     GET DIAGNOSTICS v_callers = PG_CONTEXT;
-    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)\(' THEN
+    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)"?\(' OR pglimit.is_restoring() THEN
         RETURN NULL;
     END IF;
 
-    -- Whatever stands between two quotes counts, since an apostrophe in a comment has no partner.
+    -- The text between any two quotes is tried. Pairing them would go wrong after an apostrophe in a comment.
     FOR v_literal IN
         SELECT DISTINCT piece
         FROM (SELECT piece, lead(piece, 1, '') OVER (ORDER BY n) AS next

@@ -1,5 +1,6 @@
--- Who changed which override, and the way back.
+-- The history of overrides, and undoing a change.
 
+-- Returns this transaction's row in changes, which it adds on the first call.
 CREATE FUNCTION pglimit.current_change() RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -28,7 +29,9 @@ CREATE FUNCTION pglimit.record_override() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF TG_OP = 'TRUNCATE' THEN
+    IF pglimit.is_restoring() THEN
+        RETURN NULL;
+    ELSIF TG_OP = 'TRUNCATE' THEN
         PERFORM pglimit.record_step('delete', o, NULL) FROM pglimit.overrides o;
     ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.policy) THEN
         PERFORM pglimit.record_step('delete', OLD, NULL);
@@ -44,8 +47,8 @@ FOR EACH ROW EXECUTE FUNCTION pglimit.record_override();
 CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_override();
 
--- Reverses one step, or returns false if a later change stands in the way. An
--- override that has expired by now is as good as gone, so it does not come back.
+-- Reverses one step, or returns false if the override has been changed since.
+-- An override that would have expired by now is not brought back.
 CREATE FUNCTION pglimit.undo_step(h pglimit.override_history) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -5,7 +5,8 @@
 -- Splits CSV into rows of trimmed cells, NULL where empty. A quoted cell may hold
 -- delimiters, line breaks and doubled quotes, and may have spaces around it.
 CREATE FUNCTION pglimit.sheet_rows(p_sheet text, p_delimiter text) RETURNS TABLE (row_number integer, cells text[])
-LANGUAGE plpgsql IMMUTABLE AS $$
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_token text;
     v_cell  text;
@@ -32,7 +33,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- A header's cells as column names. An unknown one is refused, because a
+-- Returns a header's cells as column names. An unknown one is refused, because a
 -- misspelt expires_at would otherwise make every override a standing one.
 CREATE FUNCTION pglimit.sheet_columns(p_cells text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -54,10 +55,11 @@ BEGIN
 END $$;
 
 -- Reads a whole number as spreadsheets format it. 1.500 is 1500 in Berlin and 1.5
--- in Boston, so a lone mark before three digits is refused, unless it also
--- separates the sheet's cells and so is not its decimal mark.
-CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS integer
-LANGUAGE plpgsql IMMUTABLE AS $$
+-- in Boston, so a single point or comma before three digits is refused. The exception
+-- is a sheet whose cells that character separates, since it cannot be the decimal mark there.
+CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_parts  text[] := regexp_match(p_cell COLLATE "C",
         '^([0-9]+|[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3})+|(?:[ \u00a0\u2009\u202f''\u2019][0-9]{3})+))([.,]00?)?$');
@@ -67,16 +69,17 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests "%s" could have a thousands separator or a decimal mark', p_cell),
             HINT    = 'Format the column as a plain number, with no separator.';
-    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > 2147483647 THEN
+    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > pglimit.highest_limit() THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests is %s, must be a whole number from 0 to 2147483647',
-                             coalesce('"' || left(p_cell, 80) || '"', 'empty'));
+            MESSAGE = format('max_requests is %s, must be a whole number from 0 to %s',
+                             coalesce('"' || left(p_cell, 80) || '"', 'empty'), pglimit.highest_limit());
     END IF;
     RETURN v_digits;
 END $$;
 
 CREATE FUNCTION pglimit.load_row(p_columns text[], p_cells text[], p_delimiter text, p_zone text) RETURNS pglimit.limit_change
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_row   jsonb := (SELECT jsonb_object_agg(coalesce(name, ''), cell) FROM unnest(p_columns, p_cells) AS c (name, cell) WHERE cell IS NOT NULL);
     v_name  text  := coalesce(v_row ->> 'key', v_row ->> 'workspace');
@@ -104,8 +107,8 @@ BEGIN
                                 pglimit.read_expiry(v_row ->> 'expires_at', p_zone), v_row ->> 'reason');
 END $$;
 
--- One handler serves all rows: a subtransaction for each would slow every other
--- session's snapshots for as long as this transaction is open.
+-- Loads each row below the header. One exception handler covers all rows, because a
+-- subtransaction for each would slow other sessions' snapshots until this one commits.
 CREATE FUNCTION pglimit.load_rows(p_sheet text, p_delimiter text, p_zone text)
 RETURNS TABLE (row_number integer, change pglimit.limit_change)
 LANGUAGE plpgsql AS $$
@@ -115,7 +118,7 @@ DECLARE
     v_hint    text;
 BEGIN
     FOR row_number, v_cells IN SELECT * FROM pglimit.sheet_rows(p_sheet, p_delimiter) LOOP
-        -- A blank row holds nothing, and a lone cell above the header is a title.
+        -- Blank rows are skipped, and so is a title: a row with one cell above the header.
         CONTINUE WHEN cardinality(array_remove(v_cells, NULL)) < CASE WHEN v_columns IS NULL THEN 2 ELSE 1 END;
         IF v_columns IS NULL THEN
             v_columns := pglimit.sheet_columns(v_cells);
@@ -132,7 +135,8 @@ END $$;
 CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL) RETURNS SETOF pglimit.limit_change
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '2s' AS $$
+SET lock_timeout = '2s'
+SET standard_conforming_strings = on AS $$
 DECLARE
     v_delimiter text;
     v_changes   pglimit.limit_change[];
@@ -145,7 +149,7 @@ BEGIN
             HINT    = 'Load it in parts.';
     END IF;
 
-    -- The delimiter is whatever stands beside the one column that every sheet has.
+    -- Every sheet has a column max_requests, so the character beside that name is the delimiter.
     sheet       := regexp_replace(regexp_replace(sheet, '^\ufeff', ''), '\r\n?', E'\n', 'g');
     v_delimiter := substring(substring(sheet FROM '(?in)[,;|\t][" \u00a0]*max.requests|^[" \u00a0]*max.requests[" \u00a0]*[,;|\t]') FROM '[,;|\t]');
     IF v_delimiter IS NULL THEN

@@ -17,20 +17,28 @@ BEGIN
     END LOOP;
 
     FOR r IN
-        -- Grants on objects that still exist. An entry point inherits from its other versions.
-        SELECT o.kind, o.name, s.column_name, s.privilege, s.grantee, s.is_grantable
-        FROM pglimit.migration_saved_access s
-        JOIN (SELECT DISTINCT kind, name FROM pglimit.migration_access) AS o
-          ON o.kind = s.kind AND regexp_replace(o.name, '_v[0-9]+$', '_v') = regexp_replace(s.name, '_v[0-9]+$', '_v')
-        WHERE NOT s.is_owner AND (s.column_name IS NULL OR EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', o.name)) AND attname = s.column_name))
+        WITH before AS (
+            SELECT * FROM pglimit.migration_saved_access
+        ), after AS (
+            SELECT * FROM pglimit.migration_access
+        ), succession (old_names, new_names) AS (
+            -- New entry points take over from the ones that were dropped.
+            SELECT ARRAY(SELECT name FROM before WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM after),
+                   ARRAY(SELECT name FROM after WHERE name ~ '_v[0-9]+$' AND kind = 'FUNCTION' EXCEPT SELECT name FROM before)
+            UNION ALL
+            -- A view calls its functions as the reader, so a reader needs the new ones.
+            SELECT ARRAY(SELECT name FROM before WHERE reads_only), ARRAY(SELECT name FROM after WHERE reads_only)
+        )
+        -- Grants on objects and columns that still exist.
+        SELECT kind, name, column_name, privilege, grantee, is_grantable FROM before b
+        WHERE NOT is_owner AND (kind, name) IN (SELECT kind, name FROM after) AND (column_name IS NULL OR EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = to_regclass(format('pglimit.%I', b.name)) AND attname = b.column_name))
         UNION
-        -- A view calls its functions as the reader, so a role that could call all the old ones gets the new ones.
-        SELECT o.kind, o.name, NULL, 'EXECUTE', s.grantee, false
-        FROM pglimit.migration_access o, (
-            SELECT grantee FROM pglimit.migration_saved_access WHERE reads_only AND NOT is_owner GROUP BY grantee
-            HAVING count(DISTINCT name) = (SELECT count(DISTINCT name) FROM pglimit.migration_saved_access WHERE reads_only)) AS s
-        WHERE o.reads_only
+        -- A role that could call all the old functions of a group gets the new ones.
+        SELECT 'FUNCTION', new_name, NULL, 'EXECUTE', b.grantee, false
+        FROM (SELECT grantee, array_agg(name) AS names FROM before WHERE kind = 'FUNCTION' AND NOT is_owner GROUP BY grantee) AS b
+        JOIN succession s ON s.old_names <> '{}' AND b.names @> s.old_names,
+             unnest(s.new_names) AS new_name
         EXCEPT
         SELECT kind, name, column_name, privilege, grantee, is_grantable FROM pglimit.migration_access
     LOOP
