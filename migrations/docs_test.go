@@ -21,6 +21,7 @@ const (
 	install         = "Install the goose CLI"
 	ownTable        = "From CI, under its own version table"
 	copied          = "From CI, among your own files"
+	withSqlc        = "With sqlc"
 	grant           = "Grant access"
 	uninstall       = "With its own version table"
 	uninstallCopied = "With copied files"
@@ -132,7 +133,7 @@ func (m team) history() string {
 
 func (m team) expectCurrentSchema() {
 	m.Helper()
-	expectSame(m.T, describe(m.T, testdb.New(m), inSchema, nothing), describe(m.T, m.db, inSchema, nothing))
+	expectCurrentSchema(m.T, m.db)
 }
 
 func TestCLIGoesUpDownAndUpBesideAnotherHistory(t *testing.T) {

@@ -48,19 +48,27 @@ func expectSame(t *testing.T, want, got string) {
 	}
 }
 
-func TestEachDownUndoesExactlyItsUp(t *testing.T) {
-	t.Parallel()
-	db := testdb.Empty(t)
-	conn := stdlib.OpenDBFromPool(db.Pool)
-	defer conn.Close()
-	provider, err := goose.NewProvider(goose.DialectPostgres, conn, migrations.FS, goose.WithDisableGlobalRegistry(true))
+// newProvider runs the files as the goose CLI does, each in a transaction of its own.
+func newProvider(t *testing.T, url string) *goose.Provider {
+	t.Helper()
+	conn := stdlib.OpenDBFromPool(testdb.Connect(t, url))
+	t.Cleanup(func() { conn.Close() })
+	provider, err := goose.NewProvider(goose.DialectPostgres, conn, migrations.FS,
+		goose.WithTableName("pglimit_goose_version"), goose.WithDisableGlobalRegistry(true))
 	if err != nil {
 		t.Fatal(err)
 	}
+	return provider
+}
+
+func TestEachDownUndoesExactlyItsUp(t *testing.T) {
+	t.Parallel()
+	db := testdb.Empty(t)
+	provider := newProvider(t, db.URL)
 
 	var before []string
 	for range files(t) {
-		before = append(before, describe(t, db, everything, "goose_db_version"))
+		before = append(before, describe(t, db, everything, "pglimit_goose_version"))
 		if _, err := provider.UpByOne(t.Context()); err != nil {
 			t.Fatal(err)
 		}
@@ -70,7 +78,7 @@ func TestEachDownUndoesExactlyItsUp(t *testing.T) {
 			if _, err := provider.Down(t.Context()); err != nil {
 				t.Fatal(err)
 			}
-			expectSame(t, before[i], describe(t, db, everything, "goose_db_version"))
+			expectSame(t, before[i], describe(t, db, everything, "pglimit_goose_version"))
 		})
 	}
 }

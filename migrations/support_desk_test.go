@@ -34,17 +34,28 @@ var deskTiers = []pglimit.Policy{
 
 func newDesk(t testing.TB, policies ...pglimit.Policy) *desk {
 	t.Helper()
-	db := testdb.New(t)
+	d := deskAt(t, testdb.New(t))
+	d.startLimiter(policies...)
+	return d
+}
+
+// deskAt returns a desk with no limiter yet, at a database that has the schema.
+func deskAt(t testing.TB, db *testdb.DB) *desk {
+	t.Helper()
 	d := &desk{t: t, db: db, app: db.NewRole(t), support: db.NewRole(t)}
 	d.clock = db.FreezeClock(t, time.Date(2030, time.March, 1, 12, 0, 0, 0, time.UTC))
 	db.Exec(t, "SELECT pglimit.grant_app($1), pglimit.grant_support($2)", d.app.Name, d.support.Name)
-
-	var err error
-	if d.lim, err = pglimit.New(t.Context(), testdb.Connect(t, d.app.URL), pglimit.Config{Policies: policies, Timeout: 10 * time.Second}); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { d.lim.Close() })
 	return d.as(d.support.URL)
+}
+
+func (d *desk) startLimiter(policies ...pglimit.Policy) {
+	d.t.Helper()
+	lim, err := pglimit.New(d.t.Context(), testdb.Connect(d.t, d.app.URL), pglimit.Config{Policies: policies, Timeout: 10 * time.Second})
+	if err != nil {
+		d.t.Fatal(err)
+	}
+	d.t.Cleanup(func() { lim.Close() })
+	d.lim = lim
 }
 
 // as returns the desk with a new session.

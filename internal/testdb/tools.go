@@ -45,7 +45,13 @@ func (db *DB) PgBouncer(t testing.TB) string {
 // Psql returns the path of psql.
 func Psql(t testing.TB) string {
 	t.Helper()
-	path, err := devdb.Program("psql")
+	return Program(t, "psql")
+}
+
+// Program returns the path of one of PostgreSQL's programs, such as pg_dump.
+func Program(t testing.TB, name string) string {
+	t.Helper()
+	path, err := devdb.Program(name)
 	Require(t, err)
 	return path
 }
