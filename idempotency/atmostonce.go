@@ -1,6 +1,9 @@
 package idempotency
 
-import "net/http"
+import (
+	"net/http"
+	"time"
+)
 
 // AtMostOnce is middleware that runs next at most once for each key. It commits
 // the key first, and holds no connection while next runs. The response is stored
@@ -27,11 +30,13 @@ func (k *Keys) serveAtMostOnce(w http.ResponseWriter, r *http.Request, next http
 		next.ServeHTTP(w, r)
 		return nil
 	}
-	body, t, err := k.receive(w, r, key)
+	body, ident, err := k.readRequest(w, r, key)
 	if err != nil {
 		return err
 	}
-	earlier, err := k.reserve(r.Context(), t)
+	k.awaitOutcome(r.Context(), ident)
+	expires := time.Now().Add(k.cfg.Retention)
+	earlier, err := k.commitClaim(r.Context(), ident)
 	if err != nil {
 		return err
 	}
@@ -40,33 +45,34 @@ func (k *Keys) serveAtMostOnce(w http.ResponseWriter, r *http.Request, next http
 		return nil
 	}
 	rec := newRecorder(w, k.cfg.MaxResponseBytes)
-	rec.spill = true
-	if err := k.runOnce(rec, r, body, t, next); err != nil {
+	rec.passOversized = true
+	if err := k.runOnce(rec, r, body, outcome{ident: ident, expires: expires}, next); err != nil {
 		return err
 	}
 	rec.send()
 	return nil
 }
 
-// runOnce settles the key however next ends. The work cannot be undone, so the
-// client gets the handler's response even if it cannot be stored.
-func (k *Keys) runOnce(rec *recorder, r *http.Request, body []byte, t *ticket, next http.Handler) error {
-	var whole *response
-	defer func() { k.settle(r, t, whole) }()
-	ctx, cancel := k.handlerContext(r, t)
-	defer cancel()
-	r = reread(ctx, r, body)
+// runOnce completes o and stores it, however next ends. The work cannot be undone,
+// so the client gets the handler's response even if it cannot be stored.
+func (k *Keys) runOnce(rec *recorder, r *http.Request, body []byte, o outcome, next http.Handler) error {
+	defer func() { k.storeOutcome(r, o) }()
+	r, done := k.handlerRequest(r, body, o.ident)
+	defer done()
 
 	next.ServeHTTP(rec, r)
 
 	answered := rec.res.Status != 0
-	if err := rec.finish(r); err != nil {
+	err := rec.finish(r)
+	if err == nil {
+		o.freeKey = rec.res.Status == http.StatusTooManyRequests
+		o.sealed, err = o.ident.seal(rec.storable())
+	}
+	if err != nil {
 		k.logFault(r, err)
 		if !answered {
 			return errUnknown
 		}
-		return nil
 	}
-	whole = new(rec.storable())
 	return nil
 }

@@ -44,8 +44,9 @@ func (k *Keys) refuse(w http.ResponseWriter, r *http.Request, err error) {
 		k.logFault(r, err)
 		answer = errInternal
 	}
-	if answer == errInFlight {
-		// This header is how a client tells the 409 from a handler's own.
+	if answer == errInFlight || answer == errUnavailable {
+		// This header is how a client tells the 409 from a handler's own. On the 503,
+		// it keeps a client from waiting for the rate limit's reset instead.
 		w.Header().Set("Retry-After", "1")
 	}
 	k.cfg.WriteError(w, r, answer)

@@ -14,7 +14,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"sync"
 	"time"
 
@@ -42,8 +41,14 @@ type Keys struct {
 	health         *pgutil.Health
 	activity       *pgutil.Activity
 	unloggedFaults chan struct{} // holds one value for each line on its way to the log
-	stopSweeping   context.CancelFunc
-	sweeper        sync.WaitGroup
+
+	open       context.Context // ends at Close
+	markClosed context.CancelFunc
+	sweeper    sync.WaitGroup
+	storing    sync.Map // from a key's hash to a channel that closes when storeOutcome's work ends
+
+	resetMu   sync.Mutex
+	lastReset time.Time
 }
 
 // New returns Keys that live in pool's database, and starts deleting expired
@@ -67,35 +72,18 @@ func New(ctx context.Context, pool *pgxpool.Pool, cfg Config) (*Keys, error) {
 	if err := k.checkSchema(ctx); err != nil {
 		return nil, fmt.Errorf("idempotency: %w", err)
 	}
-	ctx, k.stopSweeping = context.WithCancel(context.WithoutCancel(ctx))
+	k.open, k.markClosed = context.WithCancel(context.WithoutCancel(ctx))
 	if cfg.SweepInterval > 0 {
-		k.sweeper.Go(func() { k.activity.Repeat(ctx, cfg.SweepInterval, k.sweep) })
+		k.sweeper.Go(func() { k.activity.Repeat(k.open, cfg.SweepInterval, k.sweep) })
 	}
 	return k, nil
 }
 
-// Close stops the background work and waits for it. The pool stays open, and
-// handlers keep working for as long as it does.
+// Close stops the background work and waits for it. Responses of [Keys.AtMostOnce]
+// that are not yet stored get five more seconds, so call it before closing the
+// pool. The pool stays open, and handlers keep working for as long as it does.
 func (k *Keys) Close() {
-	k.stopSweeping()
+	k.markClosed()
 	k.sweeper.Wait()
-}
-
-// protectedKey marks the context of a request whose key is claimed, so that a
-// second layer of protection does not collide with the first.
-type protectedKey struct{}
-
-// handlerContext outlives the client. A handler that stopped when its client
-// hung up would leave half a response, and start from nothing on each retry.
-// The server's own deadline still holds.
-func (k *Keys) handlerContext(r *http.Request, t *ticket) (context.Context, context.CancelFunc) {
-	ctx := context.WithoutCancel(r.Context())
-	if t != nil {
-		ctx = context.WithValue(ctx, protectedKey{}, true)
-	}
-	timeout := k.cfg.Timeout
-	if deadline, ok := r.Context().Deadline(); ok {
-		timeout = min(timeout, time.Until(deadline))
-	}
-	return context.WithTimeout(ctx, timeout)
+	k.awaitOutcomes()
 }

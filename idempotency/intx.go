@@ -33,11 +33,11 @@ func (k *Keys) serveInTx(w http.ResponseWriter, r *http.Request, handler TxHandl
 	if err != nil {
 		return err
 	}
-	body, t, err := k.receive(w, r, key)
+	body, ident, err := k.readRequest(w, r, key)
 	if err != nil {
 		return err
 	}
-	tx, earlier, err := k.begin(r.Context(), k.cfg.Isolation, t)
+	tx, earlier, err := k.begin(r.Context(), k.cfg.Isolation, ident)
 	if err != nil {
 		return err
 	}
@@ -46,7 +46,7 @@ func (k *Keys) serveInTx(w http.ResponseWriter, r *http.Request, handler TxHandl
 		return nil
 	}
 	rec := newRecorder(w, k.cfg.MaxResponseBytes)
-	if err := k.runInTx(rec, r, body, t, tx, handler); err != nil {
+	if err := k.runInTx(rec, r, body, ident, tx, handler); err != nil {
 		return err
 	}
 	rec.send()
@@ -54,15 +54,19 @@ func (k *Keys) serveInTx(w http.ResponseWriter, r *http.Request, handler TxHandl
 }
 
 // runInTx ends tx before it returns, so that a slow client holds no connection
-// and a quick one finds its key settled.
-func (k *Keys) runInTx(rec *recorder, r *http.Request, body []byte, t *ticket, tx pgx.Tx, handler TxHandler) error {
+// and a prompt retry finds the key free or the response stored.
+func (k *Keys) runInTx(rec *recorder, r *http.Request, body []byte, ident *identity, tx pgx.Tx, handler TxHandler) error {
 	defer rollback(r.Context(), tx)
-	ctx, cancel := k.handlerContext(r, t)
-	defer cancel()
-	r = reread(ctx, r, body)
+	r, done := k.handlerRequest(r, body, ident)
+	defer done()
+	managed := &managedTx{Tx: tx}
 
-	handler(rec, r, managedTx{tx})
+	handler(rec, r, managed)
 
+	// After a rollback the connection is back in the pool, and may be another request's.
+	if !managed.rolledBack && failedWhileReadOnly(tx.Conn().PgConn()) {
+		k.resetPool()
+	}
 	switch err := rec.finish(r); {
 	case errors.Is(err, context.DeadlineExceeded):
 		k.logFault(r, err)
@@ -72,12 +76,42 @@ func (k *Keys) runInTx(rec *recorder, r *http.Request, body []byte, t *ticket, t
 	case rec.res.Status >= http.StatusBadRequest:
 		return nil
 	}
-	return k.commit(ctx, tx, t, rec.storable())
+	if err := managed.misuse(); err != nil {
+		return cannotCommit(err)
+	}
+	return k.commit(r.Context(), tx, ident, rec.storable())
 }
 
-// managedTx keeps a handler from committing its work without the response.
-type managedTx struct{ pgx.Tx }
+// These are values of a connection's TxStatus.
+const (
+	txNone   = 'I'
+	txFailed = 'E'
+)
 
-func (managedTx) Commit(context.Context) error {
+// managedTx keeps a handler from committing its work without the response.
+type managedTx struct {
+	pgx.Tx
+	rolledBack bool
+}
+
+func (*managedTx) Commit(context.Context) error {
 	return errors.New("idempotency: InTx commits this transaction when the handler returns")
+}
+
+func (tx *managedTx) Rollback(ctx context.Context) error {
+	tx.rolledBack = true
+	return tx.Tx.Rollback(ctx)
+}
+
+// misuse names what the handler did that keeps the transaction from committing.
+func (tx *managedTx) misuse() error {
+	switch conn := tx.Conn().PgConn(); {
+	case tx.rolledBack:
+		return errors.New("it called tx.Rollback")
+	case conn.IsBusy():
+		return errors.New("it left a query's results open: close each Rows and BatchResults, and scan each Row")
+	case !conn.IsClosed() && conn.TxStatus() == txNone:
+		return errors.New("it ran COMMIT or ROLLBACK itself")
+	}
+	return nil
 }

@@ -2,13 +2,13 @@ package idempotency
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/dunglas/httpsfv"
 )
@@ -19,10 +19,11 @@ const (
 	maxFieldLength = 1024
 )
 
-// keyOf returns the key that protects r, or "" if none does.
+// keyOf returns the key that protects r, or "" if none does. A safe method,
+// which by its definition only reads, needs none.
 func (k *Keys) keyOf(r *http.Request) (string, error) {
 	switch r.Method {
-	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
+	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY", "PROPFIND", "REPORT", "SEARCH":
 		return "", nil
 	}
 	fields := r.Header.Values(KeyHeader)
@@ -66,9 +67,9 @@ func malformed(fault string) Error {
 	return Error{http.StatusBadRequest, "IDEMPOTENCY_KEY_MALFORMED", "The Idempotency-Key header " + fault + "."}
 }
 
-// receive reads the whole request before any connection is taken, so that a slow
-// upload holds none. It returns the body, and a ticket unless key is "".
-func (k *Keys) receive(w http.ResponseWriter, r *http.Request, key string) ([]byte, *ticket, error) {
+// readRequest reads the whole request before any connection is taken, so that a slow
+// upload holds none. It returns the body, and an identity unless key is "".
+func (k *Keys) readRequest(w http.ResponseWriter, r *http.Request, key string) ([]byte, *identity, error) {
 	body, err := readBody(w, r, int64(k.cfg.MaxRequestBytes))
 	if err != nil || key == "" {
 		return body, nil, err
@@ -80,9 +81,8 @@ func (k *Keys) receive(w http.ResponseWriter, r *http.Request, key string) ([]by
 	if scope == "" {
 		return nil, nil, errors.New("Config.Scope returned no scope: mount the handler after authentication")
 	}
-	// RequestURI is as the client sent it, whatever prefix a router has stripped.
-	t, err := newTicket(k.cfg.Secret, scope, key, r.Method, cmp.Or(r.RequestURI, r.URL.RequestURI()), body)
-	return body, t, err
+	ident, err := identify(k.cfg.Secret, scope, key, r, body)
+	return body, ident, err
 }
 
 func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
@@ -107,9 +107,33 @@ func tooLarge(limit int64) Error {
 		fmt.Sprintf("The request's body must have at most %d bytes.", limit)}
 }
 
-// reread returns a copy of r under ctx whose body can be read again.
-func reread(ctx context.Context, r *http.Request, body []byte) *http.Request {
-	r = r.WithContext(ctx)
-	r.Body = io.NopCloser(bytes.NewReader(body))
-	return r
+// handlerRequest returns the copy of r that a protected handler gets, and a
+// function to call when the handler has returned.
+//
+// Its context outlives the client. A handler that stopped when its client hung
+// up would leave half a response, and start from nothing on each retry. The
+// server's own deadline still holds.
+func (k *Keys) handlerRequest(r *http.Request, body []byte, ident *identity) (_ *http.Request, done func()) {
+	ctx := context.WithoutCancel(r.Context())
+	if ident != nil {
+		ctx = context.WithValue(ctx, protectedKey{}, true)
+	}
+	timeout := k.cfg.Timeout
+	if deadline, ok := r.Context().Deadline(); ok {
+		timeout = min(timeout, time.Until(deadline))
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	inner := r.WithContext(ctx)
+	inner.Body = io.NopCloser(bytes.NewReader(body))
+	return inner, func() {
+		cancel()
+		// net/http removes an upload's temporary files only for the request that it made.
+		if inner.MultipartForm != nil && inner.MultipartForm != r.MultipartForm {
+			_ = inner.MultipartForm.RemoveAll() // net/http ignores this error too
+		}
+	}
 }
+
+// protectedKey marks the context of a request whose key is claimed, so that a
+// second layer of protection does not collide with the first.
+type protectedKey struct{}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // A response is what a retry gets. Its field names are part of the stored form.
@@ -42,9 +43,9 @@ var errResponseTooLarge = errors.New("the response's body is larger than Config.
 type recorder struct {
 	client http.ResponseWriter
 	limit  int
-	// spill sends a response that outgrows the limit on to the client, where it
-	// would otherwise be refused.
-	spill bool
+	// passOversized sends a response that outgrows the limit on to the client.
+	// Without it, the write that outgrows the limit fails.
+	passOversized bool
 
 	header     http.Header // as the handler sees it
 	res        response    // with the header as it stood when the status was written
@@ -75,18 +76,39 @@ func (rec *recorder) Write(p []byte) (int, error) {
 	case !rec.overflowed:
 		rec.res.Body = append(rec.res.Body, p...)
 		return len(p), nil
-	case rec.spill:
+	case rec.passOversized:
 		rec.send()
 		return rec.client.Write(p)
 	}
 	return 0, errResponseTooLarge
 }
 
-// Flush fixes the status and sends nothing, for handlers that expect an [http.Flusher].
-func (rec *recorder) Flush() { rec.WriteHeader(http.StatusOK) }
+// Flush fixes the status, for handlers that expect an [http.Flusher]. It sends
+// nothing unless the response is already being passed on.
+func (rec *recorder) Flush() {
+	rec.WriteHeader(http.StatusOK)
+	if rec.sent {
+		_ = http.NewResponseController(rec.client).Flush() // an http.Flusher reports no error
+	}
+}
+
+// The next three methods serve [http.ResponseController]. An Unwrap method would
+// also let a handler hijack the connection, and so answer before its work commits.
+
+func (rec *recorder) SetReadDeadline(deadline time.Time) error {
+	return http.NewResponseController(rec.client).SetReadDeadline(deadline)
+}
+
+func (rec *recorder) SetWriteDeadline(deadline time.Time) error {
+	return http.NewResponseController(rec.client).SetWriteDeadline(deadline)
+}
+
+func (rec *recorder) EnableFullDuplex() error {
+	return http.NewResponseController(rec.client).EnableFullDuplex()
+}
 
 // finish ends the recording, and says why the response may not be whole. r is
-// as the handler got it: one that ran out of time may have stopped anywhere.
+// the handler's request, whose context tells whether the handler ran out of time.
 func (rec *recorder) finish(r *http.Request) error {
 	rec.WriteHeader(http.StatusOK)
 	if rec.overflowed {

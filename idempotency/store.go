@@ -5,7 +5,6 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/jackc/pgerrcode"
@@ -30,13 +29,18 @@ const (
 )
 
 const (
-	// storeTimeout bounds each of this package's own visits to the database.
+	// storeTimeout bounds each of this package's own database calls.
 	storeTimeout = 5 * time.Second
-	// grace lets a handler that used all its time report back before it is given up.
-	grace = time.Second
+	// storeGrace is the time to store the response of a handler that used all of
+	// Timeout, before its outcome counts as unknown.
+	storeGrace = time.Second
 )
 
-// storeContext ignores the client's hanging up: a cancelled statement costs its
+// readCommitted is the one level at which storing and sweeping cannot fail to
+// serialize, whatever the database's default.
+var readCommitted = pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
+
+// storeContext goes on when the client hangs up: a cancelled statement costs its
 // connection, and leaves it unknown whether the key was written.
 func storeContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
@@ -63,70 +67,87 @@ func (k *Keys) checkSchema(ctx context.Context) error {
 	return nil
 }
 
-// begin returns either a transaction that holds t's key, or the response to that
-// key's first request. With a nil t it only begins a transaction.
-func (k *Keys) begin(ctx context.Context, level pgx.TxIsoLevel, t *ticket) (pgx.Tx, *response, error) {
-	// Until the key is claimed, a client that hangs up can safely end the wait.
-	wait, stopWaiting := context.WithTimeout(ctx, storeTimeout)
-	defer stopWaiting()
-	tx, err := k.pool.BeginTx(wait, pgx.TxOptions{IsoLevel: level})
+// begin returns either a transaction that holds ident's key, or the response to that
+// key's first request. With a nil ident it only begins a transaction.
+func (k *Keys) begin(ctx context.Context, level pgx.TxIsoLevel, ident *identity) (pgx.Tx, *response, error) {
+	tx, state, stored, err := k.beginAndClaim(ctx, level, ident)
+	if refusedAsReadOnly(err) {
+		k.resetPool()
+		tx, state, stored, err = k.beginAndClaim(ctx, level, ident)
+	}
 	switch {
-	case err != nil && ctx.Err() != nil:
-		return nil, nil, errUnavailable
-	case err != nil:
-		return nil, nil, k.unavailable(err)
-	case t == nil:
+	case tx != nil:
 		return tx, nil, nil
+	case pgutil.Code(err) == pgerrcode.SerializationFailure:
+		return nil, nil, errInFlight // the first request committed after this one's snapshot
+	case err != nil && ctx.Err() != nil:
+		return nil, nil, errUnavailable // the client's leaving is no outage
+	case err != nil:
+		k.health.Failed(err)
+		return nil, nil, errUnavailable
+	case state == stateFinished:
+		res, err := ident.open(stored)
+		return nil, &res, err
+	case state == stateInFlight:
+		return nil, nil, errInFlight
+	case state == stateReused:
+		return nil, nil, errReused
 	}
-	earlier, err := k.claim(ctx, tx, t)
-	if earlier != nil || err != nil {
-		rollback(ctx, tx)
-		return nil, earlier, err
-	}
-	return tx, nil, nil
+	return nil, nil, errUnknown
 }
 
-// claim returns nothing when tx has taken the key.
-func (k *Keys) claim(ctx context.Context, tx pgx.Tx, t *ticket) (*response, error) {
+// These are what idempotency_claim_v1 says of a key.
+const (
+	stateClaimed  = "claimed"
+	stateFinished = "finished"
+	stateInFlight = "in flight"
+	stateReused   = "reused"
+)
+
+// beginAndClaim returns a transaction only if ident is nil or its key was free.
+func (k *Keys) beginAndClaim(ctx context.Context, level pgx.TxIsoLevel, ident *identity) (tx pgx.Tx, state string, stored []byte, err error) {
+	// Until the key is claimed, a client that hangs up can safely end the wait.
+	waiting, stopWaiting := context.WithTimeout(ctx, storeTimeout)
+	defer stopWaiting()
+	tx, err = k.pool.BeginTx(waiting, pgx.TxOptions{IsoLevel: level})
+	if err != nil || ident == nil {
+		return tx, "", nil, err
+	}
+	state, stored, err = k.claim(ctx, tx, ident)
+	if state == stateReused && ident.byBytes != nil {
+		*ident = *ident.byBytes
+		state, stored, err = k.claim(ctx, tx, ident)
+	}
+	if state != stateClaimed {
+		rollback(ctx, tx)
+		return nil, state, stored, err
+	}
+	return tx, state, nil, nil
+}
+
+func (k *Keys) claim(ctx context.Context, tx pgx.Tx, ident *identity) (state string, stored []byte, err error) {
 	ctx, cancel := storeContext(ctx)
 	defer cancel()
-	var state, stored string
-	err := tx.QueryRow(ctx, claimSQL, t.id, t.fingerprint, k.cfg.Timeout+grace, k.cfg.Retention).Scan(&state, &stored)
-	if pgutil.Code(err) == pgerrcode.SerializationFailure {
-		return nil, errInFlight // the first request committed after this one's snapshot
-	}
+	var encoded string
+	err = tx.QueryRow(ctx, claimSQL, ident.keyHash, ident.fingerprint, k.cfg.Timeout+storeGrace, k.cfg.Retention).Scan(&state, &encoded)
 	if err != nil {
-		return nil, k.unavailable(err)
+		return "", nil, err
 	}
 	k.health.Succeeded()
-	switch state {
-	case "claimed":
-		return nil, nil
-	case "finished":
-		sealed, err := base64.StdEncoding.DecodeString(stored)
-		if err != nil {
-			return nil, err
-		}
-		res, err := t.open(sealed)
-		return &res, err
-	case "in flight":
-		return nil, errInFlight
-	case "reused":
-		return nil, errReused
-	}
-	return nil, errUnknown
+	stored, err = base64.StdEncoding.DecodeString(encoded)
+	return state, stored, err
 }
 
-// commit commits a handler's work, with its response unless t is nil.
-func (k *Keys) commit(ctx context.Context, tx pgx.Tx, t *ticket, res response) error {
+// commit commits a handler's work, with its response unless ident is nil.
+func (k *Keys) commit(ctx context.Context, tx pgx.Tx, ident *identity, res response) error {
 	ctx, cancel := storeContext(ctx)
 	defer cancel()
-	if t != nil {
-		sealed, err := t.seal(res)
+	if ident != nil {
+		sealed, err := ident.seal(res)
 		if err != nil {
 			return err
 		}
-		if _, err := tx.Exec(ctx, finishSQL, t.id, t.fingerprint, sealed); err != nil {
+		if _, err := tx.Exec(ctx, finishSQL, ident.keyHash, ident.fingerprint, sealed); err != nil {
 			return k.commitFailed(err)
 		}
 	}
@@ -137,62 +158,40 @@ func (k *Keys) commit(ctx context.Context, tx pgx.Tx, t *ticket, res response) e
 	return nil
 }
 
-// commitFailed tells a handler's fault, which a retry would meet again, from the database's.
+// commitFailed tells a handler's mistake, which a retry would meet again, from a
+// failure of the database.
 func (k *Keys) commitFailed(err error) error {
 	switch code := pgutil.Code(err); {
-	case errors.Is(err, pgx.ErrTxClosed), errors.Is(err, pgx.ErrTxCommitRollback),
-		code == pgerrcode.InFailedSQLTransaction, code == pgerrcode.InsufficientPrivilege,
-		pgerrcode.IsIntegrityConstraintViolation(code), pgerrcode.IsPLpgSQLError(code):
-		return fmt.Errorf("the handler answered with success, but its transaction cannot commit: %w", err)
-	case pgerrcode.IsTransactionRollback(code):
-		return errUnavailable // a lost race, and no outage
+	case errors.Is(err, pgx.ErrTxCommitRollback),
+		code == pgerrcode.InFailedSQLTransaction, code == pgerrcode.ReadOnlySQLTransaction,
+		pgerrcode.IsIntegrityConstraintViolation(code), pgerrcode.IsDataException(code),
+		pgerrcode.IsSyntaxErrororAccessRuleViolation(code), pgerrcode.IsPLpgSQLError(code):
+		return cannotCommit(err)
+	case !pgerrcode.IsTransactionRollback(code): // losing a race is no outage
+		k.health.Failed(err)
 	}
-	return k.unavailable(err)
+	return errUnavailable
 }
 
-// reserve commits a claim on t's key, or returns the response to its first request.
-func (k *Keys) reserve(ctx context.Context, t *ticket) (*response, error) {
-	tx, earlier, err := k.begin(ctx, pgx.ReadCommitted, t)
+func cannotCommit(cause error) error {
+	return fmt.Errorf("the handler answered with success, but its transaction cannot commit: %w", cause)
+}
+
+// commitClaim commits a claim on ident's key, or returns the response to its first request.
+func (k *Keys) commitClaim(ctx context.Context, ident *identity) (*response, error) {
+	tx, earlier, err := k.begin(ctx, pgx.ReadCommitted, ident)
 	if tx == nil {
 		return earlier, err
 	}
 	return nil, k.commit(ctx, tx, nil, response{})
 }
 
-// settle records what became of a reserved key; a nil res is an unknown outcome.
-// If that fails, the outcome becomes unknown when the claim's time is up.
-func (k *Keys) settle(r *http.Request, t *ticket, res *response) {
-	ctx, cancel := storeContext(r.Context())
-	defer cancel()
-	var sealed []byte
-	var err error
-	if res != nil {
-		if sealed, err = t.seal(*res); err != nil {
-			k.logFault(r, err)
-		}
-	}
-	err = k.readCommitted(ctx, func(tx pgx.Tx) (err error) {
-		if res != nil && res.Status == http.StatusTooManyRequests {
-			_, err = tx.Exec(ctx, releaseSQL, t.id, t.fingerprint)
-		} else {
-			_, err = tx.Exec(ctx, finishSQL, t.id, t.fingerprint, sealed)
-		}
-		return err
-	})
-	if err != nil {
-		k.health.Failed(err)
-	}
-}
-
-// readCommitted runs work at the one level where it cannot fail to serialize,
-// whatever the database's default.
-func (k *Keys) readCommitted(ctx context.Context, work func(pgx.Tx) error) error {
-	return pgx.BeginTxFunc(ctx, k.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, work)
-}
-
-func (k *Keys) unavailable(err error) error {
+// databaseFailed notes a failure of background work.
+func (k *Keys) databaseFailed(err error) {
 	k.health.Failed(err)
-	return errUnavailable
+	if refusedAsReadOnly(err) {
+		k.resetPool()
+	}
 }
 
 func rollback(ctx context.Context, tx pgx.Tx) {

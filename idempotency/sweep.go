@@ -14,7 +14,7 @@ func (k *Keys) sweep(ctx context.Context) (more bool) {
 	batch, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	var deleted int
-	err := k.readCommitted(batch, func(tx pgx.Tx) error {
+	err := pgx.BeginTxFunc(batch, k.pool, readCommitted, func(tx pgx.Tx) error {
 		return tx.QueryRow(batch, sweepSQL, sweepBatch).Scan(&deleted)
 	})
 	if err != nil {
