@@ -47,6 +47,11 @@ func TestDocsJavaScript(t *testing.T) {
 		"real conflict": {keyedPost, []answer{says(409)}, nil},
 		"replayed":      {keyedPost, []answer{says(503, "Idempotent-Replayed", "true")}, nil},
 		"no key, 503":   {plainPost, []answer{says(429, "Retry-After", "14"), says(503)}, []int{14}},
+		"never fits":    {keyedPost, []answer{says(429, "X-Should-Retry", "false", "Retry-After", "60")}, nil},
+		"blocked":       {keyedPost, []answer{says(403, "X-Should-Retry", "false")}, nil},
+		"daily quota":   {keyedPost, []answer{says(429, "Retry-After", "10800", "X-RateLimit-Window", "86400")}, nil},
+		"past a window": {keyedPost, []answer{says(429, "Retry-After", "10800", "X-RateLimit-Window", "3600"), says(429, "Retry-After", "61", "X-RateLimit-Window", "60"), says(201)}, []int{60, 60}},
+		"QUERY":         {strings.Replace(plainPost, "POST", "QUERY", 1), []answer{says(503), says(200)}, []int{2}},
 		"no key, cut":   {plainPost, []answer{says(0)}, nil},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -1,33 +1,22 @@
 package httpretry
 
 import (
-	"errors"
+	"cmp"
 	"net/http"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
-
-	"github.com/dunglas/httpsfv"
-)
-
-const (
-	// unknown stands for a wait or a count that a response does not give.
-	unknown = -1
-
-	// firstTimestamp, in 2001, divides the two things that servers put in
-	// X-RateLimit-Reset: seconds to wait, and Unix seconds.
-	firstTimestamp = 1e9 * time.Second
-
-	// maxSeconds, in the year 2255 as a timestamp, still fits a Duration.
-	maxSeconds = 9e9
 )
 
 // hints are what a response says about when to send again. A header that cannot
 // be read counts as absent.
 type hints struct {
-	denied     bool
+	denied     bool // the status is 429
+	cached     bool // a cache has kept the response, so its limit is out of date
+	noRetry    bool // the server says that waiting will not help
 	retryAfter time.Duration
 	reset      time.Duration
+	window     time.Duration
 	remaining  int64
 	burstLeft  bool
 }
@@ -37,26 +26,40 @@ func readHints(res *http.Response, now time.Time) hints {
 	if date, err := http.ParseTime(res.Header.Get("Date")); err == nil {
 		now = date
 	}
-	h := hints{
-		denied:     res.StatusCode == http.StatusTooManyRequests,
-		retryAfter: parseRetryAfter(res.Header.Get("Retry-After"), now),
-		reset:      parseReset(res.Header.Get("X-Ratelimit-Reset"), now),
-		remaining:  parseCount(res.Header.Get("X-Ratelimit-Remaining")),
-		burstLeft:  parseCount(res.Header.Get("X-Ratelimit-Burst-Remaining")) > 0,
-	}
-	if h.reset == unknown || h.remaining == unknown {
-		if remaining, reset := parseRateLimit(res.Header.Values("Ratelimit")); remaining != unknown {
-			h.remaining = remaining
-			if h.reset == unknown {
-				h.reset = reset
-			}
-		}
+	h := hints{reset: unknown, window: unknown, remaining: unknown}
+	h.denied = res.StatusCode == http.StatusTooManyRequests
+	h.noRetry = strings.EqualFold(strings.TrimSpace(res.Header.Get("X-Should-Retry")), "false")
+	h.retryAfter = parseRetryAfter(res.Header.Get("Retry-After"), now)
+	// Some caches put an Age of 0 on a response that they have only passed on.
+	if h.cached = parseCount(res.Header.Get("Age")) > 0; !h.cached {
+		h.readLimit(res.Header, now)
 	}
 	return h
 }
 
+func (h *hints) readLimit(header http.Header, now time.Time) {
+	get := func(field string) string {
+		return cmp.Or(header.Get("X-Ratelimit-"+field), header.Get("X-Rate-Limit-"+field), header.Get("Ratelimit-"+field))
+	}
+	rateLimit := header.Values("Ratelimit")
+	remaining, reset := parseRateLimit(rateLimit)
+	h.remaining = firstKnown(parseCount(get("Remaining")), remaining)
+	h.reset = firstKnown(parseDuration(get("Reset-After")), parseReset(get("Reset"), now), reset)
+	// Early IETF drafts list the policies after the limit: `100, 100;w=60`.
+	h.window = firstKnown(parseDuration(get("Window")),
+		parseWindow(header.Values("Ratelimit-Policy"), rateLimit), parseWindow([]string{get("Limit")}, nil))
+	h.burstLeft = parseCount(get("Burst-Remaining")) > 0
+}
+
+func firstKnown[T ~int64](values ...T) T {
+	if i := slices.IndexFunc(values, func(v T) bool { return v != unknown }); i >= 0 {
+		return values[i]
+	}
+	return unknown
+}
+
 // retryWait is how long to wait before this request's next attempt. The reset
-// answers only a 429: a 503 carries it too, and has nothing to do with it.
+// applies only to a 429: a 503 can carry one too, but is not caused by the limit.
 func (h hints) retryWait(fallback time.Duration) time.Duration {
 	switch {
 	case h.retryAfter != unknown:
@@ -68,11 +71,11 @@ func (h hints) retryWait(fallback time.Duration) time.Duration {
 }
 
 // holdFor is how long other requests should wait, if the response shows that
-// nothing remains. A 429 with something remaining was only too costly.
+// nothing remains. After a 429 with something remaining, a cheaper request may fit.
 func (h hints) holdFor() (time.Duration, bool) {
 	wait := time.Duration(unknown)
 	switch {
-	case h.burstLeft, h.remaining > 0:
+	case h.cached, h.noRetry, h.burstLeft, h.remaining > 0:
 	case h.denied:
 		wait = h.retryWait(unknown)
 	case h.remaining == 0:
@@ -81,71 +84,10 @@ func (h hints) holdFor() (time.Duration, bool) {
 	return wait, wait > 0
 }
 
-func parseRetryAfter(value string, now time.Time) time.Duration {
-	if date, err := http.ParseTime(strings.TrimSpace(value)); err == nil {
-		return max(date.Sub(now), 0)
-	}
-	return parseSeconds(value)
-}
-
-func parseReset(value string, now time.Time) time.Duration {
-	reset := parseSeconds(value)
-	if reset < firstTimestamp {
-		return reset
-	}
-	return max(time.Unix(0, 0).Add(reset).Sub(now), 0)
-}
-
-// parseSeconds reads a plain decimal number. Some servers send a fraction.
-func parseSeconds(value string) time.Duration {
-	value = strings.TrimSpace(value)
-	if strings.Trim(value, "0123456789.") != "" {
-		return unknown
-	}
-	seconds, err := strconv.ParseFloat(value, 64)
-	if err != nil && !errors.Is(err, strconv.ErrRange) {
-		return unknown
-	}
-	return time.Duration(min(seconds, maxSeconds) * float64(time.Second))
-}
-
-// parseCount reads what remains. Some servers count on below zero.
-func parseCount(value string) int64 {
-	count, err := strconv.ParseInt(strings.TrimSpace(value), 10, 64)
-	if err != nil {
-		return unknown
-	}
-	return max(count, 0)
-}
-
-// parseRateLimit reads the IETF field, such as `"standard";r=80;t=45`. Of several
-// limits it returns the one with the least remaining, and then the longest wait.
-func parseRateLimit(fields []string) (remaining int64, reset time.Duration) {
-	remaining, reset = unknown, unknown
-	limits, err := httpsfv.UnmarshalList(fields)
-	if err != nil {
-		return remaining, reset
-	}
-	for _, member := range limits {
-		limit, ok := member.(httpsfv.Item)
-		if !ok {
-			continue
-		}
-		r, t := intParam(limit, "r"), time.Duration(unknown)
-		if seconds := intParam(limit, "t"); seconds != unknown {
-			t = time.Duration(min(seconds, maxSeconds)) * time.Second
-		}
-		if r != unknown && (remaining == unknown || r < remaining || r == remaining && t > reset) {
-			remaining, reset = r, t
-		}
-	}
-	return remaining, reset
-}
-
-func intParam(item httpsfv.Item, name string) int64 {
-	param, _ := item.Params.Get(name)
-	if n, ok := param.(int64); ok && n >= 0 {
-		return n
-	}
-	return unknown
+// trulyExceeds reports whether wait is above maxWait because the limit's window
+// is long. A wait that is longer than its window, or has none, may be a server's
+// mistake. The slack covers rounding, and the slots of a rolling window.
+func (h hints) trulyExceeds(wait, maxWait time.Duration) bool {
+	slack := h.window/60 + 2*time.Second
+	return min(wait, h.window) > maxWait && wait-slack <= h.window
 }

@@ -14,11 +14,11 @@ import (
 // maxHolds bounds memory. Forgetting a hold costs only a 429.
 const maxHolds = 4096
 
-// A budget identifies the requests that are sure to spend from the same limits.
+// A holdKey identifies the requests that are sure to count against the same limits.
 // It is a hash, so that no secret outlives its request.
-type budget [sha256.Size]byte
+type holdKey [sha256.Size]byte
 
-func (t *Transport) budgetOf(req *http.Request) budget {
+func (t *Transport) holdKeyOf(req *http.Request) holdKey {
 	parts := []string{cmp.Or(req.Method, http.MethodGet), req.URL.Host, cmp.Or(req.Host, req.URL.Host), req.URL.Path}
 	if t.Credential != nil {
 		parts = append(parts, t.Credential(req))
@@ -30,50 +30,52 @@ func (t *Transport) budgetOf(req *http.Request) budget {
 	return sha256.Sum256(fmt.Appendf(nil, "%q", parts))
 }
 
-// note holds b when a response shows it spent. What remains in another response
-// lifts no hold, since that may be the older of the two; but a burst is drawn on
-// only after the limit has run out.
-func (t *Transport) note(b budget, h hints, now time.Time) {
-	if wait, ok := h.holdFor(); ok {
-		t.holds.extend(b, now.Add(t.capped(wait)))
+// updateHold makes key's requests wait when a response shows that nothing remains.
+// If that wait is truly above MaxWait, they are sent, to get their 429 at once.
+//
+// A response with requests remaining lifts no hold, since it may be older than the
+// one that set it. A response from a burst does: a burst follows the limit's end.
+func (t *Transport) updateHold(key holdKey, h hints, now time.Time) {
+	if wait, ok := h.holdFor(); ok && !h.trulyExceeds(wait, t.maxWait()) {
+		t.holds.extend(key, now.Add(min(wait, t.maxWait())))
 	} else if h.burstLeft {
-		t.holds.lift(b)
+		t.holds.lift(key)
 	}
 }
 
-// holds remembers when spent budgets reset.
+// holds remembers until when each key's requests wait.
 type holds struct {
 	mu     sync.Mutex
-	resets *lru.LRU[budget, time.Time] // nil until the first hold
+	resets *lru.LRU[holdKey, time.Time] // nil until the first hold
 }
 
-// until returns the end of b's hold, or the zero time if it is not held.
-func (h *holds) until(b budget) time.Time {
+// until returns the end of key's hold, or the zero time if it is not held.
+func (h *holds) until(key holdKey) time.Time {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.resets != nil {
-		if reset, _ := h.resets.Get(b); reset.After(time.Now()) {
+		if reset, _ := h.resets.Get(key); reset.After(time.Now()) {
 			return reset
 		}
 	}
 	return time.Time{}
 }
 
-func (h *holds) extend(b budget, reset time.Time) {
+func (h *holds) extend(key holdKey, reset time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.resets == nil {
-		h.resets, _ = lru.NewLRU[budget, time.Time](maxHolds, nil) // fails only for a size below 1
+		h.resets, _ = lru.NewLRU[holdKey, time.Time](maxHolds, nil) // fails only for a size below 1
 	}
-	if known, _ := h.resets.Peek(b); reset.After(known) {
-		h.resets.Add(b, reset)
+	if known, _ := h.resets.Peek(key); reset.After(known) {
+		h.resets.Add(key, reset)
 	}
 }
 
-func (h *holds) lift(b budget) {
+func (h *holds) lift(key holdKey) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.resets != nil {
-		h.resets.Remove(b)
+		h.resets.Remove(key)
 	}
 }

@@ -21,15 +21,22 @@ func TestWhatHoldsTheNextRequest(t *testing.T) {
 		first answer
 		held  time.Duration
 	}{
-		"nothing remains":   {spent(), 30 * time.Second},
-		"IETF":              {says(200, "RateLimit", `"default";r=0;t=20`), 20 * time.Second},
-		"burst spent":       {spent("X-RateLimit-Burst-Remaining", "0"), 30 * time.Second},
-		"429":               {says(429, "Retry-After", "9"), 9 * time.Second},
-		"reset hours away":  {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "10800"), time.Minute},
-		"burst left":        {spent("X-RateLimit-Burst-Remaining", "999"), 0},
-		"one remains":       {says(200, "X-RateLimit-Remaining", "1", "X-RateLimit-Reset", "30"), 0},
-		"only too costly":   {says(429, "X-RateLimit-Remaining", "3", "Retry-After", "30"), 0},
-		"reset and nothing": {says(200, "X-RateLimit-Reset", "30"), 0},
+		"nothing remains":      {spent(), 30 * time.Second},
+		"IETF":                 {says(200, "RateLimit", `"default";r=0;t=20`), 20 * time.Second},
+		"burst spent":          {spent("X-RateLimit-Burst-Remaining", "0"), 30 * time.Second},
+		"429":                  {says(429, "Retry-After", "9"), 9 * time.Second},
+		"reset hours away":     {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "10800"), time.Minute},
+		"cached":               {spent("Age", "5"), 0},
+		"cached 429":           {says(429, "Retry-After", "9", "Age", "5"), 0},
+		"passed on by a cache": {spent("Age", "0"), 30 * time.Second},
+		"never fits":           {says(429, "X-Should-Retry", "false", "Retry-After", "60", "X-RateLimit-Remaining", "0"), 0},
+		"daily quota":          {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "10800", "X-RateLimit-Window", "86400"), 0},
+		"fractional count":     {says(200, "X-RateLimit-Remaining", "0.0", "X-RateLimit-Reset", "30"), 30 * time.Second},
+		"below zero":           {says(200, "X-RateLimit-Remaining", "-3", "X-RateLimit-Reset", "30"), 30 * time.Second},
+		"burst left":           {spent("X-RateLimit-Burst-Remaining", "999"), 0},
+		"one remains":          {says(200, "X-RateLimit-Remaining", "1", "X-RateLimit-Reset", "30"), 0},
+		"only too costly":      {says(429, "X-RateLimit-Remaining", "3", "Retry-After", "30"), 0},
+		"reset and nothing":    {says(200, "X-RateLimit-Reset", "30"), 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

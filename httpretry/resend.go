@@ -1,19 +1,14 @@
 package httpretry
 
 import (
-	"crypto/tls"
-	"errors"
 	"net/http"
 	"strings"
 )
 
 const keyHeader = "Idempotency-Key"
 
-// retryable reports whether another attempt is both safe and able to end differently.
-func retryable(req *http.Request, res *http.Response, err error) bool {
-	if err != nil {
-		return repeatable(req) && !permanent(req, err)
-	}
+// retryable reports whether another attempt after res is both safe and able to end differently.
+func retryable(req *http.Request, res *http.Response) bool {
 	if res.Header.Get("Idempotent-Replayed") == "true" {
 		return false
 	}
@@ -32,7 +27,8 @@ func retryable(req *http.Request, res *http.Response, err error) bool {
 // repeatable reports whether sending req twice has the effect of sending it once.
 func repeatable(req *http.Request) bool {
 	switch req.Method {
-	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, http.MethodPut, http.MethodDelete:
+	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, http.MethodPut, http.MethodDelete,
+		"QUERY", "PROPFIND", "REPORT", "SEARCH":
 		return true
 	}
 	return strings.TrimSpace(headerValue(req.Header, keyHeader)) != ""
@@ -46,22 +42,6 @@ func headerValue(h http.Header, name string) string {
 		}
 	}
 	return ""
-}
-
-// permanent recognises mistakes in set-up, whose errors no wait would cure: an
-// untrusted certificate, a URL with no scheme, a secret pasted with its newline.
-func permanent(req *http.Request, err error) bool {
-	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return true
-	}
-	for _, values := range req.Header {
-		for _, value := range values {
-			if strings.ContainsAny(value, "\r\n\x00") {
-				return true
-			}
-		}
-	}
-	return req.URL.Host == "" || req.URL.Scheme != "http" && req.URL.Scheme != "https"
 }
 
 // rewind returns req with its body back at the start, if that can be done.

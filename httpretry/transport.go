@@ -26,10 +26,14 @@ const (
 	drainTime  = time.Second
 )
 
-// Transport retries a request that was answered 429, whatever its method. After
-// a transport error, a 502, 503 or 504, or a 409 with Retry-After, the server may
-// have acted, so it retries only an idempotent method or a request with an
-// Idempotency-Key. It never resends a body that has no [http.Request.GetBody].
+// Transport retries a request that was answered 429, or that got no connection,
+// whatever its method. After another transport error, a 502, 503 or 504, or a 409
+// with Retry-After, the server may have acted, so it retries only an idempotent
+// method or a request with an Idempotency-Key. It never resends a body that has no
+// [http.Request.GetBody].
+//
+// It does not retry a response with X-Should-Retry: false, or an error that no
+// wait would cure, such as an untrusted certificate.
 //
 // It waits as Retry-After says, else until the limit resets, else 2 s, doubling.
 // When attempts run out, or the wait would pass the context's deadline, it returns
@@ -47,8 +51,9 @@ type Transport struct {
 	// MaxAttempts counts the first attempt too. It is 5 unless set.
 	MaxAttempts int
 
-	// MaxWait caps each wait, because servers have asked for hours by mistake. Up
-	// to a second of jitter comes on top. It is 60 s unless set.
+	// MaxWait caps each wait, because servers have asked for hours by mistake. A
+	// 429 is returned at once if its longer wait fits the window that it states, as
+	// with a daily quota. Up to a second of jitter comes on top. It is 60 s unless set.
 	MaxWait time.Duration
 
 	// GenerateKeys gives a random Idempotency-Key to each request that needs one
@@ -73,22 +78,27 @@ func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t.GenerateKeys && !repeatable(req) {
 		req = withKey(req)
 	}
-	ctx, budget := req.Context(), t.budgetOf(req)
+	ctx, key := req.Context(), t.holdKeyOf(req)
 	var due time.Time
 	for attempt := 1; ; attempt++ {
-		if err := t.await(ctx, budget, due); err != nil {
+		if err := t.await(ctx, key, due); err != nil {
 			closeBody(req)
 			return nil, err
 		}
-		res, err := t.base().RoundTrip(req)
+		res, unsent, err := send(t.base(), req)
 		now, wait := time.Now(), backoff(attempt)
-		if err == nil {
+		var retry bool
+		if err != nil {
+			retry = (unsent || repeatable(req)) && !permanent(err)
+		} else {
 			hints := readHints(res, now)
-			t.note(budget, hints, now)
+			t.updateHold(key, hints, now)
 			wait = hints.retryWait(wait)
+			tooLong := hints.denied && hints.trulyExceeds(hints.retryWait(unknown), t.maxWait())
+			retry = retryable(req, res) && !hints.noRetry && !tooLong
 		}
-		due = now.Add(t.capped(wait))
-		if attempt >= cmp.Or(t.MaxAttempts, defaultAttempts) || !retryable(req, res, err) || !inTime(ctx, due) {
+		due = now.Add(min(wait, t.maxWait()))
+		if !retry || attempt >= cmp.Or(t.MaxAttempts, defaultAttempts) || !inTime(ctx, due) {
 			return res, err
 		}
 		next, ok := rewind(req)
@@ -124,17 +134,15 @@ func (t *Transport) validate() error {
 	return nil
 }
 
-func (t *Transport) capped(wait time.Duration) time.Duration {
-	return min(wait, cmp.Or(t.MaxWait, defaultMaxWait))
-}
+func (t *Transport) maxWait() time.Duration { return cmp.Or(t.MaxWait, defaultMaxWait) }
 
-// await sleeps until due, and then for as long as budget is held. It looks again
-// after each sleep, because those who woke first may have spent the new window.
+// await sleeps until due, and then for as long as key is held. It looks again
+// after each sleep, because requests that woke earlier may have spent the new window.
 // A hold that outlasts the deadline is ignored: the server's answer is worth more
 // than a timeout.
-func (t *Transport) await(ctx context.Context, b budget, due time.Time) error {
+func (t *Transport) await(ctx context.Context, key holdKey, due time.Time) error {
 	for {
-		if held := t.holds.until(b); held.After(due) && inTime(ctx, held) {
+		if held := t.holds.until(key); held.After(due) && inTime(ctx, held) {
 			due = held
 		}
 		if due.IsZero() {
@@ -152,7 +160,7 @@ func withKey(req *http.Request) *http.Request {
 	if req.Header == nil {
 		req.Header = http.Header{}
 	}
-	// The IETF draft wants the quotes, and servers that do not take them as part of the key.
+	// The IETF draft requires the quotes. Other servers take them as part of the key.
 	req.Header.Set(keyHeader, `"`+rand.Text()+`"`)
 	return req
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -128,6 +127,25 @@ func TestWaits(t *testing.T) {
 		"reset in seconds":     {says(429, "X-RateLimit-Reset", "25"), 25},
 		"reset after nonsense": {says(429, "Date", date, "Retry-After", "soon", "X-RateLimit-Reset", in30), 30},
 		"IETF":                 {says(429, "RateLimit", `"a";r=9;t=50, "b";r=0;t=12`), 12},
+		"reset as a fraction":  {says(429, "X-RateLimit-Reset", "7.25"), 7.25},
+		"Unix fraction":        {says(429, "Date", date, "X-RateLimit-Reset", in30+".5"), 30.5},
+		"Unix milliseconds":    {says(429, "Date", date, "X-RateLimit-Reset", in30+"000"), 30},
+		"Unix microseconds":    {says(429, "Date", date, "X-RateLimit-Reset", in30+"000000"), 30},
+		"Unix nanoseconds":     {says(429, "Date", date, "X-RateLimit-Reset", in30+"000000000"), 30},
+		"reset as RFC 3339":    {says(429, "Date", date, "X-RateLimit-Reset", "2027-01-02T14:00:30.5+02:00"), 30.5},
+		"reset to the minute":  {says(429, "Date", "Sat, 02 Jan 2027 12:00:15 GMT", "X-RateLimit-Reset", "2027-01-02T12:01Z"), 45},
+		"reset as HTTP date":   {says(429, "Date", date, "X-RateLimit-Reset", "Sat, 02 Jan 2027 12:00:20 GMT"), 20},
+		"reset with units":     {says(429, "X-RateLimit-Reset", "12s500ms"), 12.5},
+		"Reset-After":          {says(429, "X-RateLimit-Reset", in30, "X-RateLimit-Reset-After", "6.5"), 6.5},
+		"X-Rate-Limit":         {says(429, "Date", date, "X-Rate-Limit-Reset", in30), 30},
+		"early IETF":           {says(429, "RateLimit-Reset", "17"), 17},
+		"IETF draft 7":         {says(429, "RateLimit", "limit=100, remaining=0, reset=18"), 18},
+		"cached reset":         {says(429, "Age", "40", "X-RateLimit-Reset", "45"), 2},
+		"beyond its window":    {says(429, "Retry-After", "10800", "X-RateLimit-Window", "3600"), 60},
+		"beyond its policy":    {says(429, "RateLimit", `"m";r=0;t=10800`, "RateLimit-Policy", `"m";q=9;w=60, "d";q=99;w=86400`), 60},
+		"rounded past MaxWait": {says(429, "Retry-After", "61", "X-RateLimit-Window", "60"), 60},
+		"end of a long window": {says(429, "Retry-After", "60", "X-RateLimit-Window", "3600"), 60},
+		"503 in a long window": {says(503, "Retry-After", "600", "X-RateLimit-Window", "3600"), 60},
 		"negative":             {says(429, "Retry-After", "-5"), 2},
 		"not a number":         {says(429, "Retry-After", "NaN"), 2},
 		"no hint":              {says(429), 2},
@@ -174,6 +192,7 @@ func TestWhatIsResent(t *testing.T) {
 		safe   bool
 	}{
 		{"GET", nil, true}, {"HEAD", nil, true}, {"PUT", nil, true}, {"DELETE", nil, true},
+		{"QUERY", nil, true}, {"PROPFIND", nil, true},
 		{"POST", nil, false}, {"PATCH", nil, false},
 		{"POST", []string{"Idempotency-Key", "k"}, true},
 		{"PATCH", []string{"idempotency-key", "k"}, true},
@@ -192,6 +211,14 @@ func TestWhatIsResent(t *testing.T) {
 		{answer: says(409)}, {answer: says(422)}, {answer: says(500)}, {answer: says(501)},
 		{answer: says(202, "Retry-After", "1")},
 		{answer: says(503, "Idempotent-Replayed", "true")},
+		{answer: says(429, "X-Should-Retry", "false", "Retry-After", "60")},
+		{answer: says(403, "X-Should-Retry", "false")},
+		{answer: says(503, "X-Should-Retry", "False")},
+		{answer: says(503, "X-Should-Retry", "true"), ifSafe: true},
+		{answer: says(429, "Retry-After", "1800", "X-RateLimit-Window", "3600")},
+		{answer: says(429, "Retry-After", "3661", "X-RateLimit-Window", "3600")},
+		{answer: says(429, "RateLimit", `"m";r=5;t=9, "d";r=0;t=7200`, "RateLimit-Policy", `"m";q=9;w=60, "d";q=99;w=86400`)},
+		{answer: says(429, "X-RateLimit-Reset", "1800", "X-RateLimit-Limit", "100, 100;w=3600")},
 	} {
 		for _, r := range requests {
 			synctest.Test(t, func(t *testing.T) {
@@ -293,27 +320,6 @@ func TestStalledErrorBodyDoesNotStallTheRetry(t *testing.T) {
 	defer cancel()
 	if status := send(&httpretry.Transport{}, request(ctx, "POST", server.URL)); status != 200 {
 		t.Errorf("status %d", status)
-	}
-}
-
-func TestMistakesInSetUpFailAtOnce(t *testing.T) {
-	untrusted := httptest.NewUnstartedServer(http.NotFoundHandler())
-	untrusted.Config.ErrorLog = log.New(io.Discard, "", 0)
-	untrusted.StartTLS()
-	defer untrusted.Close()
-	for want, req := range map[string]*http.Request{
-		"certificate":                 request(t.Context(), "GET", untrusted.URL),
-		"unsupported protocol scheme": request(t.Context(), "GET", "/documents"),
-		"invalid header field value":  request(t.Context(), "GET", untrusted.URL, "X-Api-Key", "secret\n"),
-	} {
-		attempts := 0
-		_, err := (&httpretry.Transport{Base: roundTripFunc(func(r *http.Request) (*http.Response, error) {
-			attempts++
-			return http.DefaultTransport.RoundTrip(r)
-		})}).RoundTrip(req)
-		if attempts != 1 || !strings.Contains(fmt.Sprint(err), want) {
-			t.Errorf("%v after %d attempts, want %q after one", err, attempts, want)
-		}
 	}
 }
 

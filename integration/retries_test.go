@@ -95,6 +95,8 @@ func (b *lossyBalancer) start(t *testing.T) (url string) {
 			case res.StatusCode == http.StatusTooManyRequests:
 				b.limited.Add(1)
 				b.onLimited()
+				// The test's minutes pass early. A client that saw the window would not retry so soon.
+				res.Header.Del("X-RateLimit-Window")
 			case res.Header.Get("Idempotent-Replayed") == "true":
 				b.replayed.Add(1)
 			case res.StatusCode == http.StatusCreated && b.created.Add(1)%7 == 0:
