@@ -1,0 +1,90 @@
+package core
+
+import (
+	"errors"
+	"time"
+)
+
+// A Decider carries out batches of requests.
+type Decider interface {
+	// Decide calls deliver exactly once with the number and outcome of each request, in
+	// the order in which the requests took effect. The outcome is valid only during that
+	// call, and the request must not be read after it.
+	Decide(batch []*Request, deliver func(n int, o *Outcome))
+}
+
+var (
+	// ErrBusy means that a counter was locked, nothing was done, and the request should be sent again.
+	ErrBusy = errors.New("a counter is locked")
+
+	// ErrClosed means that the limiter is closed.
+	ErrClosed = errors.New("the limiter is closed")
+)
+
+// An Outcome is the answer to a request.
+type Outcome struct {
+	Err      error // why there is no answer; the other fields are then undefined
+	Admitted bool
+	Results  []Result // one for each item
+	At       Time     // when it was decided
+
+	// The decision was made between these two readings of the local clock.
+	Sent, Received Instant
+
+	// Cached marks a denial that was worked out from counters as they were at an earlier one.
+	Cached bool
+}
+
+// Set copies an outcome, and reuses o's memory.
+func (o *Outcome) Set(from *Outcome) {
+	results := append(o.Results[:0], from.Results...)
+	*o = *from
+	o.Results = results
+}
+
+// A Verdict is what one policy says of a request.
+type Verdict uint8
+
+// The verdicts.
+const (
+	Fits      Verdict = iota // the counter holds the cost
+	FromBurst                // the counter does not, but the workspace's burst does
+	Over                     // neither does
+	Never                    // the cost is above the capacity
+)
+
+// Denies reports whether the verdict would deny the request if its policy were enforced.
+func (v Verdict) Denies() bool { return v >= Over }
+
+// A Result is the state of one policy after a request. An operation with no verdict sets only State.
+type Result struct {
+	Verdict   Verdict
+	Shadow    bool  // the policy is a shadow or suspended
+	Limit     int64 // in force
+	Remaining int64 // of the burst, if that paid; negative past the limit
+	Reset     Time  // when Remaining next rises or, if the cost does not fit, when it will
+
+	// Generation and Total go into the receipt.
+	Generation, Total int64
+
+	// State is the counter, if it is at least half spent or the request is denied.
+	// BurstState is its burst, if the verdict depended on that. Neither may be changed.
+	State, BurstState *State
+}
+
+// A State is the content of a counter. Each algorithm's file says what it means there.
+type State struct {
+	WindowStart, NewestAt Time
+	Span                  time.Duration
+	Limit                 int64 // that was in force for the last request
+	Count, Total, Credit  int64
+	Generation            int64
+	Slots                 []Slot // in the order in which the database has them
+}
+
+// A Slot is one of a rolling window's older slots with the total at its end, or a
+// concurrent place with its holder.
+type Slot struct {
+	At    Time
+	Value int64
+}

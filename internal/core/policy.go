@@ -1,0 +1,99 @@
+// Package core is the boundary inside the limiter: checked requests go in, and one
+// complete outcome for each comes out. The packages store and memory both implement
+// it. It holds types only, and knows neither SQL nor any algorithm.
+package core
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"time"
+)
+
+// MaxLimit is the highest limit, capacity and cost.
+const MaxLimit = 1_000_000_000_000_000
+
+// An Algorithm is named as in the database.
+type Algorithm string
+
+// The algorithms.
+const (
+	Fixed       Algorithm = "fixed"
+	Rolling     Algorithm = "rolling"
+	TokenBucket Algorithm = "token_bucket"
+	Concurrent  Algorithm = "concurrent"
+)
+
+// A Scope says whose requests share a counter. It is named as in the database.
+type Scope string
+
+// The scopes. A burst is counted for a workspace, apart from that workspace's own counters.
+const (
+	PerKey       Scope = "key"
+	PerWorkspace Scope = "workspace"
+	PerBurst     Scope = "burst"
+)
+
+// A Definition is a checked policy.
+type Definition struct {
+	Name        string // as the database has it, with the namespace
+	Algorithm   Algorithm
+	Per         Scope
+	PerApp      bool
+	Limit       int64
+	Capacity    int64 // 0 unless it is a token bucket with a capacity of its own
+	Window      time.Duration
+	Lockout     time.Duration
+	BurstFactor int
+	BurstFor    time.Duration
+	Shadow      bool
+	Unit        string
+}
+
+// A Policy is a definition in use by one limiter.
+type Policy struct {
+	Definition
+	Index int     // in the limiter's list
+	Burst *Policy // the fixed window that counts its burst, or nil
+
+	// Suspended is what the database last reported, for use while it cannot be asked.
+	Suspended atomic.Bool
+
+	// meter names all that shapes a counter. So a new window or algorithm starts a
+	// new counter, while a new limit applies to the live count.
+	meter string
+}
+
+// NewPolicy puts a definition to use.
+func NewPolicy(index int, d Definition) *Policy {
+	p := &Policy{Definition: d, Index: index}
+	p.meter = fmt.Sprintf("%s/%s/%s/%d/", d.Name, d.Per, d.Algorithm, d.Window/time.Second)
+	if d.BurstFactor > 0 {
+		p.Burst = NewPolicy(index, Definition{Name: d.Name, Algorithm: Fixed, Per: PerBurst, Window: d.BurstFor + d.Window})
+	}
+	return p
+}
+
+// A Counter names one row of pglimit.counters.
+type Counter struct {
+	Subject string // the key, or the workspace
+	Policy  *Policy
+	App     string
+}
+
+// Meter is the row's meter column.
+func (c Counter) Meter() string { return c.Policy.meter + c.App }
+
+// Compare gives the order in which every instance locks counters: by key, and then by meter.
+func (c Counter) Compare(d Counter) int {
+	if order := strings.Compare(c.Subject, d.Subject); order != 0 {
+		return order
+	}
+	return cmp.Or(strings.Compare(c.Policy.meter, d.Policy.meter), strings.Compare(c.App, d.App))
+}
+
+// Clone returns a counter that is safe to keep: its names hold on to no larger string of the caller's.
+func (c Counter) Clone() Counter {
+	return Counter{strings.Clone(c.Subject), c.Policy, strings.Clone(c.App)}
+}
