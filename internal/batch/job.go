@@ -1,0 +1,68 @@
+package batch
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+var (
+	errTimeout   = errors.New("the database did not answer in time")
+	errQueueFull = errors.New("too many requests are waiting for the database")
+)
+
+// A Job carries one request through a queue. Its lane, the lane's watchdog and the
+// caller's context race to finish it, and only one of them does.
+type Job struct {
+	Request core.Request
+	Outcome core.Outcome
+	Start   core.Instant // the timeout counts from here
+
+	deadline  atomic.Int64 // an instant, or 0 once the job is finished
+	done      chan struct{}
+	abandoned bool
+}
+
+// NewJob returns a job that can be used for one request after another, while it is [Job.Reusable].
+func NewJob() *Job { return &Job{done: make(chan struct{}, 1)} }
+
+// Reusable is false once the job has timed out or was cancelled, because a lane may still read its request.
+func (j *Job) Reusable() bool { return !j.abandoned }
+
+// Wait returns nil when the outcome is set, or else the context's error.
+func (j *Job) Wait(ctx context.Context) error {
+	select {
+	case <-j.done:
+	case <-ctx.Done():
+		if j.claim() {
+			j.abandoned = true
+			return ctx.Err()
+		}
+		<-j.done
+	}
+	return nil
+}
+
+func (j *Job) finished() bool { return j.deadline.Load() == 0 }
+
+// claim reports whether the job was still open. If so, the caller must finish it.
+func (j *Job) claim() bool { return j.deadline.Swap(0) != 0 }
+
+// finish hands the job back to its caller, unless that has gone. The lane must not touch it again.
+func (j *Job) finish(o *core.Outcome) {
+	if j.claim() {
+		j.Outcome.Set(o)
+		j.done <- struct{}{}
+	}
+}
+
+// expire finishes the job if its deadline has passed. That is right even for a job that
+// has since been finished and reused.
+func (j *Job) expire(now core.Instant) {
+	if deadline := j.deadline.Load(); deadline != 0 && core.Instant(deadline) <= now && j.deadline.CompareAndSwap(deadline, 0) {
+		j.Outcome.Err, j.abandoned = errTimeout, true
+		j.done <- struct{}{}
+	}
+}
