@@ -1,0 +1,129 @@
+package store
+
+import (
+	"slices"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+// An adjustCall settles, renews and resets. Settling a single item also has a fast path.
+type adjustCall struct {
+	callArrays
+	fast, general *statement
+
+	// For each item.
+	actions                                               []string
+	limits, capacities, paid, paidAt, generations, totals []int64
+
+	item     int32
+	row      adjustedRow
+	adjusted numbered[adjustedRow]
+}
+
+type adjustedRow struct {
+	state  []int64
+	locker pgtype.Int8
+}
+
+var actions = [...]string{core.Settle: "settle", core.Renew: "renew", core.Reset: "reset"}
+
+func newAdjustCall() *adjustCall {
+	c := new(adjustCall)
+	shared := []string{"meters", "spans", "algorithms", "lockouts", "keys", "meter_of", "workspaces", "plan_limits", "costs", "holders"}
+	receipts := []arg{
+		{"max_requests", pgtype.Int8ArrayOID, &c.limits}, {"max_counts", pgtype.Int8ArrayOID, &c.capacities},
+		{"paid", pgtype.Int8ArrayOID, &c.paid}, {"paid_at", pgtype.Int8ArrayOID, &c.paidAt},
+		{"generations", pgtype.Int8ArrayOID, &c.generations}, {"totals", pgtype.Int8ArrayOID, &c.totals},
+	}
+	columns := []column{{"item", &c.item}, {"state", &c.row.state}}
+	keep := func(int) { c.adjusted.put(c.item, c.row) }
+
+	c.fast = newStatement("settle_v2", slices.Concat(c.args(shared...), receipts), c.columns(), columns, keep)
+	c.general = newStatement("adjust_v2",
+		slices.Concat(c.args(append(shared, "mode", "counter_of", "burst_of", "ends")...), receipts, []arg{{"actions", pgtype.TextArrayOID, &c.actions}}),
+		c.columns(), append(columns, column{"locker", &c.row.locker}), keep)
+	return c
+}
+
+func (c *adjustCall) fillReceipts(batch []*core.Request, numbers []int) {
+	c.actions, c.limits, c.capacities = c.actions[:0], c.limits[:0], c.capacities[:0]
+	c.paid, c.paidAt, c.generations, c.totals = c.paid[:0], c.paidAt[:0], c.generations[:0], c.totals[:0]
+	for _, n := range numbers {
+		r := batch[n]
+		for i := range r.Items {
+			var receipt core.Receipt
+			if r.Op != core.Reset {
+				receipt = r.Receipts[i]
+			}
+			c.actions, c.limits, c.capacities = append(c.actions, actions[r.Op]), append(c.limits, receipt.Limit), append(c.capacities, receipt.Capacity)
+			c.paid, c.paidAt = append(c.paid, receipt.Cost), append(c.paidAt, receipt.PaidAt.UTC().UnixMicro())
+			c.generations, c.totals = append(c.generations, receipt.Generation), append(c.totals, receipt.Total)
+		}
+	}
+	c.adjusted.expect(len(c.actions))
+}
+
+// settle sends the first of s.settles for each counter down the fast path, and passes the
+// rest on to the general one.
+func (s *session) settle() {
+	c := s.adjusting
+	c.clear()
+	slices.SortFunc(s.settles, func(a, b int) int { return s.batch[a].Items[0].Compare(s.batch[b].Items[0].Counter) })
+	numbers := s.settles[:0]
+	for _, n := range s.settles {
+		r := s.batch[n]
+		if len(numbers) > 0 && s.batch[numbers[len(numbers)-1]].Items[0].Counter == r.Items[0].Counter {
+			s.adjusts = append(s.adjusts, n)
+			continue
+		}
+		numbers = append(numbers, n)
+		c.addCounter(r.Items[0].Counter)
+		c.addItem(r, &r.Items[0], r.Items[0].Cost)
+	}
+	c.fillReceipts(s.batch, numbers)
+
+	rows, err := s.sendFast(&c.callArrays, c.fast)
+	for i, n := range numbers {
+		switch {
+		case err != nil:
+			s.fail(n, err)
+		case rows == 0 || !c.adjusted.seen[i]:
+			s.adjusts = append(s.adjusts, n)
+		default:
+			s.answerAdjusted(n, c.adjusted.rows[i:i+1])
+		}
+	}
+}
+
+// adjust is a generalCall.
+func (s *session) adjust(numbers []int, mode lockMode) error {
+	c := s.adjusting
+	c.fill(s.batch, numbers)
+	c.fillReceipts(s.batch, numbers)
+	if err := s.send(&c.callArrays, c.general, mode); err != nil {
+		return err
+	}
+	if err := c.adjusted.complete(); err != nil {
+		return err
+	}
+	rest := c.adjusted.rows
+	for _, n := range numbers {
+		rows := rest[:len(s.batch[n].Items)]
+		if rest = rest[len(rows):]; rows[0].locker.Valid {
+			s.skipped(n, rows[0].locker.Int64)
+		} else {
+			s.answerAdjusted(n, rows)
+		}
+	}
+	return nil
+}
+
+func (s *session) answerAdjusted(n int, rows []adjustedRow) {
+	s.outcome.Results = s.outcome.Results[:0]
+	for _, row := range rows {
+		s.outcome.Results = append(s.outcome.Results, core.Result{State: unpack(row.state)})
+	}
+	s.answer(n)
+}

@@ -1,0 +1,90 @@
+package store
+
+import (
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+// A decideCall is the general path: any requests, decided one after another.
+type decideCall struct {
+	callArrays
+	statement *statement
+	burstRows int32
+
+	item    int32
+	verdict pgtype.DriverBytes
+	row     decidedRow
+	decided numbered[decidedRow]
+}
+
+// A decidedRow has only a locker if its request was skipped.
+type decidedRow struct {
+	verdict                                     core.Verdict
+	limit, remaining, generation, total, locker pgtype.Int8
+	resetsAt                                    pgtype.Timestamptz
+	state, burstState                           []int64
+	spilled                                     pgtype.Bool
+	busy                                        bool
+}
+
+var verdicts = map[string]core.Verdict{"fits": core.Fits, "burst": core.FromBurst, "over": core.Over, "never": core.Never}
+
+func newDecideCall() *decideCall {
+	c := new(decideCall)
+	args := c.args("mode", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms", "lockouts", "shadow",
+		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plan_limits", "costs", "holders", "ends")
+	c.statement = newStatement("decide_v2", append(args, arg{"bursts", pgtype.Int4OID, &c.burstRows}), c.columns(),
+		[]column{
+			{"item", &c.item}, {"verdict", &c.verdict}, {"max_count", &c.row.limit}, {"remaining", &c.row.remaining},
+			{"resets_at", &c.row.resetsAt}, {"generation", &c.row.generation}, {"total", &c.row.total},
+			{"state", &c.row.state}, {"burst_state", &c.row.burstState}, {"spilled", &c.row.spilled}, {"locker", &c.row.locker},
+		},
+		func(int) {
+			verdict, decided := verdicts[string(c.verdict)]
+			c.row.verdict, c.row.busy = verdict, !decided
+			c.decided.put(c.item, c.row)
+		})
+	return c
+}
+
+// decide is a generalCall.
+func (s *session) decide(numbers []int, mode lockMode) error {
+	c := s.deciding
+	c.fill(s.batch, numbers)
+	c.burstRows = int4(len(c.bursts))
+	c.decided.expect(len(c.costs))
+	if err := s.send(&c.callArrays, c.statement, mode); err != nil {
+		return err
+	}
+	if err := c.decided.complete(); err != nil {
+		return err
+	}
+	s.store.config.Decided(len(numbers))
+
+	rest, o := c.decided.rows, &s.outcome
+	for _, n := range numbers {
+		r := s.batch[n]
+		rows := rest[:len(r.Items)]
+		if rest = rest[len(rows):]; rows[0].busy {
+			s.skipped(n, rows[0].locker.Int64)
+			continue
+		}
+		o.Admitted, o.Results = true, o.Results[:0]
+		for i := range rows {
+			row := &rows[i]
+			shadow := c.isShadow(r.Items[i].Policy)
+			o.Admitted = o.Admitted && (shadow || !row.verdict.Denies())
+			o.Results = append(o.Results, core.Result{
+				Verdict: row.verdict, Shadow: shadow, Limit: row.limit.Int64, Remaining: row.remaining.Int64,
+				Reset: core.TimeOf(row.resetsAt.Time), Generation: row.generation.Int64, Total: row.total.Int64,
+				State: unpack(row.state), BurstState: unpack(row.burstState),
+			})
+		}
+		if r.Op == core.Allow && len(rows) == 1 {
+			s.setSlow(r.Items[0].Counter, rows[0].spilled.Bool || rows[0].verdict != core.Fits)
+		}
+		s.answer(n)
+	}
+	return nil
+}

@@ -1,0 +1,169 @@
+package store
+
+import (
+	"errors"
+	"log/slog"
+	"maps"
+	"sync/atomic"
+	"time"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/pgutil"
+)
+
+// A locked counter is either contended or held.
+//
+// A contended counter passes from one short transaction to the next, as in a crowd of
+// instances. Only a call that waits for it gets a turn, so the session waits longer.
+//
+// A held counter stays with one open transaction. That must cost only its own requests,
+// so the session skips locked counters for a while, and those requests are sent again
+// until the same transaction has held the counter for half the timeout.
+//
+// A call first waits only briefly. If that fails, it skips locked counters and learns who
+// has locked them. A locker that has changed by the next call means contention.
+
+// A lockMode says how a call takes its counters.
+type lockMode string
+
+const (
+	modeWait lockMode = "wait"
+	modeSkip lockMode = "skip"
+	modePeek lockMode = "peek"
+)
+
+const (
+	// rememberLocker is how long a locker is remembered after it was last seen.
+	rememberLocker = time.Second
+
+	// patientFor is how long a session waits longer for locks after it has met contention.
+	patientFor = 10 * time.Second
+
+	maxLockers = 4096
+)
+
+var errHeld = errors.New("another transaction holds the counter")
+
+// lockers is what a session knows of who has locked its counters.
+type lockers struct {
+	seen         map[core.Counter]locker // by the first counter of a request that was skipped
+	patientUntil core.Instant
+}
+
+type locker struct {
+	xid         int64
+	first, last core.Instant
+}
+
+// skipping reports whether a counter may be held.
+func (l *lockers) skipping(now core.Instant) bool {
+	maps.DeleteFunc(l.seen, func(_ core.Counter, lk locker) bool { return now-lk.last > rememberLocker })
+	return len(l.seen) > 0
+}
+
+// observe notes that a request was skipped, and returns for how long its locker has been the
+// same. It reports contention if the locker has changed.
+func (l *lockers) observe(c core.Counter, xid int64, now core.Instant) (heldFor time.Duration, contended bool) {
+	lk, known := l.seen[c]
+	switch {
+	case known && lk.xid != xid:
+		return 0, true
+	case !known && len(l.seen) >= maxLockers:
+		return 0, false
+	case !known:
+		lk = locker{xid: xid, first: now}
+	}
+	lk.last = now
+	l.seen[c.Clone()] = lk
+	return now - lk.first, false
+}
+
+// lockTimeout is how long the session's next call may wait for each lock.
+func (s *session) lockTimeout(mode lockMode) string {
+	if mode == modeWait && s.clock.Now() < s.lockers.patientUntil {
+		return s.store.longWait
+	}
+	return s.store.briefWait
+}
+
+func (s *session) becomePatient() { s.lockers.patientUntil = s.clock.Now() + patientFor }
+
+// A generalCall carries out the numbered requests, or none of them if it fails. It passes
+// each request that it has skipped to session.skipped.
+type generalCall func(numbers []int, mode lockMode) error
+
+// withLocks sees each of the numbered requests to an outcome.
+func (s *session) withLocks(numbers []int, call generalCall) {
+	if len(numbers) == 0 {
+		return
+	}
+	if !s.skipping {
+		err := call(numbers, modeWait)
+		if !IsLockTimeout(err) {
+			s.failAll(numbers, err)
+			return
+		}
+		s.becomePatient()
+	}
+
+	s.contended = s.contended[:0]
+	s.withoutWaiting(numbers, call, modeSkip)
+	if len(s.contended) == 0 {
+		return
+	}
+	for _, n := range s.contended {
+		delete(s.lockers.seen, s.batch[n].Items[0].Counter)
+	}
+	s.becomePatient()
+	err := call(s.contended, modeWait)
+	if IsLockTimeout(err) {
+		err = core.ErrBusy
+	}
+	s.failAll(s.contended, err)
+}
+
+// withoutWaiting makes a call that waits for no row.
+func (s *session) withoutWaiting(numbers []int, call generalCall, mode lockMode) {
+	err := call(numbers, mode)
+	if IsLockTimeout(err) {
+		s.store.breaker.trip(tableIsLocked(err))
+	}
+	s.failAll(numbers, err)
+}
+
+// tableIsLocked is for a lock timeout of a call that waits for no row. That stops every key.
+func tableIsLocked(err error) error {
+	return errors.New("a table of pglimit is locked: " + err.Error())
+}
+
+// skipped takes a request that a call has passed over because of the transaction xid.
+func (s *session) skipped(n int, xid int64) {
+	now := s.clock.Now()
+	switch heldFor, contended := s.lockers.observe(s.batch[n].Items[0].Counter, xid, now); {
+	case contended:
+		s.contended = append(s.contended, n)
+	case heldFor >= s.store.config.Timeout/2:
+		s.store.held.note(now)
+		s.fail(n, errHeld)
+	default:
+		s.fail(n, core.ErrBusy)
+	}
+}
+
+// A heldLog reports a held counter, and reports the next one only after a minute without any.
+type heldLog struct {
+	health *pgutil.Health
+	last   *atomic.Int64
+}
+
+func newHeldLog(log *slog.Logger) heldLog {
+	const line = "pglimit: an open transaction holds a counter; its requests are decided by their failure mode"
+	return heldLog{pgutil.NewHealth(log, slog.LevelWarn, line, ""), new(atomic.Int64)}
+}
+
+func (h heldLog) note(now core.Instant) {
+	if now-core.Instant(h.last.Swap(int64(now))) > time.Minute {
+		h.health.Succeeded()
+	}
+	h.health.Failed(nil)
+}

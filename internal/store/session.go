@@ -1,0 +1,171 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+const (
+	// A call costs about as much as sending this many requests down the general path.
+	worthOwnCall = 4
+
+	maxSlowCounters = 4096
+)
+
+// A session turns one lane's batches into calls. It sends what it can down the fast path,
+// and the rest down the general one. It keeps its buffers from one batch to the next.
+type session struct {
+	store *Store
+	clock core.Clock
+
+	// slow holds counters that the fast path would turn away, because they were full or had spilled.
+	slow    map[core.Counter]struct{}
+	lockers lockers
+
+	spenders  []*spendCall
+	deciding  *decideCall
+	adjusting *adjustCall
+
+	// The current batch. Its requests are referred to by their numbers.
+	batch                                       []*core.Request
+	deliver                                     func(int, *core.Outcome)
+	outcome                                     core.Outcome
+	skipping                                    bool
+	settles, adjusts, general, peeks, contended []int
+}
+
+// NewDecider returns a decider for the use of one goroutine.
+func (s *Store) NewDecider() core.Decider { return s.newSession() }
+
+func (s *Store) newSession() *session {
+	return &session{
+		store: s, clock: s.config.Clock,
+		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
+		spenders: newSpendCalls(), deciding: newDecideCall(), adjusting: newAdjustCall(),
+	}
+}
+
+// Decide carries out adjustments first, so that the room which they free serves the batch's decisions.
+func (s *session) Decide(batch []*core.Request, deliver func(int, *core.Outcome)) {
+	s.batch, s.deliver = batch, deliver
+	s.skipping = len(s.lockers.seen) > 0 && s.lockers.skipping(s.clock.Now())
+	s.route()
+
+	if len(s.settles) > 0 {
+		s.settle()
+	}
+	s.withLocks(s.adjusts, s.adjust)
+	for _, c := range s.spenders {
+		if len(s.general) > 0 && len(c.numbers) <= worthOwnCall || s.skipping {
+			s.general = append(s.general, c.numbers...)
+		} else if len(c.numbers) > 0 {
+			s.spend(c)
+		}
+	}
+	s.withLocks(s.general, s.decide)
+	if len(s.peeks) > 0 {
+		s.withoutWaiting(s.peeks, s.decide, modePeek)
+	}
+}
+
+func (s *session) route() {
+	s.settles, s.adjusts, s.general, s.peeks = s.settles[:0], s.adjusts[:0], s.general[:0], s.peeks[:0]
+	for _, c := range s.spenders {
+		c.numbers = c.numbers[:0]
+	}
+	for n, r := range s.batch {
+		it := &r.Items[0]
+		_, slow := s.slow[it.Counter]
+		fast := len(r.Items) == 1 && !slow && !s.skipping
+		switch spender := s.spenderOf(it.Policy); {
+		case r.Op == core.Peek:
+			s.peeks = append(s.peeks, n)
+		case r.Op == core.Settle && fast && !r.Receipts[0].Burst:
+			s.settles = append(s.settles, n)
+		case r.Op != core.Allow:
+			s.adjusts = append(s.adjusts, n)
+		case fast && spender != nil && it.Cost > 0:
+			spender.numbers = append(spender.numbers, n)
+		default:
+			s.general = append(s.general, n)
+		}
+	}
+}
+
+// setSlow records whether the fast path is worth trying for a counter.
+func (s *session) setSlow(c core.Counter, slow bool) {
+	if _, was := s.slow[c]; was == slow {
+		return
+	}
+	if !slow {
+		delete(s.slow, c)
+		return
+	}
+	if len(s.slow) >= maxSlowCounters {
+		clear(s.slow)
+	}
+	s.slow[c.Clone()] = struct{}{}
+}
+
+// send makes a call whose common arguments are in c, and starts the outcome that its requests share.
+func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
+	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
+	sent := s.clock.Now()
+	if err := s.store.send(st); err != nil || st.rows == 0 {
+		return err
+	}
+	received := s.clock.Now()
+	s.store.note(&c.header, received, c.meters.policies)
+	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received}
+	return nil
+}
+
+// sendFast makes a call on the fast path. If that meets a lock, it has done nothing, and
+// the rest of the batch skips locked counters.
+func (s *session) sendFast(c *callArrays, st *statement) (rows int, err error) {
+	if err = s.send(c, st, modeWait); IsLockTimeout(err) {
+		s.skipping = true
+		s.becomePatient()
+		return 0, nil
+	}
+	return st.rows, err
+}
+
+// answer delivers the current outcome, which ends any doubt about the request's counters.
+func (s *session) answer(n int) {
+	if len(s.lockers.seen) > 0 && s.batch[n].Op != core.Peek {
+		delete(s.lockers.seen, s.batch[n].Items[0].Counter)
+	}
+	s.deliver(n, &s.outcome)
+}
+
+func (s *session) fail(n int, err error) { s.deliver(n, &core.Outcome{Err: err}) }
+
+// failAll ends the requests of a call, if it failed.
+func (s *session) failAll(numbers []int, err error) {
+	if err == nil {
+		return
+	}
+	for _, n := range numbers {
+		s.fail(n, err)
+	}
+}
+
+// probe decides no request, which still needs the schema, the grant, a writable server and
+// unlocked tables. It also has the server plan the statements before a request waits for them.
+func (s *session) probe(ctx context.Context, timeout time.Duration) error {
+	spending, deciding := s.spenders[0], s.deciding
+	spending.clear()
+	deciding.fill(nil, nil)
+	spending.lockTimeout, deciding.lockTimeout, deciding.mode = s.store.briefWait, s.store.briefWait, string(modeWait)
+	for _, st := range []*statement{spending.statement, deciding.statement} {
+		if err := s.store.call(ctx, timeout, st); IsLockTimeout(err) {
+			return tableIsLocked(err)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}

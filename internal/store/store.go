@@ -1,0 +1,224 @@
+// Package store makes the limiter's calls to PostgreSQL: their encoding, the locks that
+// they meet, the connections that carry them, and the recovery from an outage. It knows
+// no algorithm, and nothing of how requests are queued.
+package store
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgerrcode"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/pgutil"
+)
+
+// Config configures a [Store].
+type Config struct {
+	Pool     *pgxpool.Config // a copy, which the store may change
+	Policies []*core.Policy
+	Timeout  time.Duration // of a decision
+	Clock    core.Clock
+	Logger   *slog.Logger
+
+	// Decided hears how many requests a call has decided.
+	Decided func(requests int)
+}
+
+// A Store is the limiter's database. It is safe for concurrent use.
+type Store struct {
+	config  Config
+	pool    *pool
+	breaker *breaker
+	held    heldLog
+	prepare bool
+
+	// The lock timeouts, in milliseconds: see locks.go.
+	briefWait, longWait string
+
+	// setIsolation is set once the server's default isolation level has failed a call.
+	setIsolation atomic.Bool
+
+	origin       atomic.Int64 // the database's time at the local instant 0
+	version      atomic.Int64 // of the last change that a reply has told of
+	cleanVersion atomic.Int64 // the last version at which no reset was pending
+	changed      chan struct{}
+
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// Open connects, and checks that the database can decide. It fails only if ctx ends or the
+// setup is wrong. If the database is merely out of reach, the store starts in an outage.
+func Open(ctx context.Context, config Config) (*Store, error) {
+	milliseconds := func(d time.Duration) string { return strconv.FormatInt(max(d.Milliseconds(), 1), 10) }
+	login := newLogin(config.Pool, config.Timeout)
+	s := &Store{
+		config:    config,
+		pool:      newPool(login, config.Clock, config.Timeout),
+		breaker:   newBreaker(config.Logger),
+		held:      newHeldLog(config.Logger),
+		prepare:   config.Pool.ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement,
+		briefWait: milliseconds(config.Timeout / 10),
+		longWait:  milliseconds(config.Timeout / 2),
+		changed:   make(chan struct{}, 1),
+	}
+	s.origin.Store(time.Now().UnixNano() - int64(config.Clock.Now()))
+	s.cleanVersion.Store(-1)
+
+	prober := s.newSession()
+	if err := prober.probe(ctx, login.timeout()); err != nil {
+		fault := pgutil.SetupError(err, config.Pool.ConnConfig.User)
+		if ctx.Err() != nil {
+			fault = context.Cause(ctx)
+		}
+		if fault != nil {
+			s.pool.close()
+			return nil, fault
+		}
+		s.breaker.trip(err)
+	}
+
+	background, stop := context.WithCancel(context.Background())
+	s.stop = stop
+	s.running.Go(func() {
+		s.breaker.watch(background, func() error {
+			// A server that is new to these statements plans them, which a short timeout need not cover.
+			return prober.probe(background, max(config.Timeout, time.Second))
+		}, func() { signal(s.changed) })
+	})
+	return s, nil
+}
+
+// Close releases the connections. No call may be in progress.
+func (s *Store) Close() {
+	s.stop()
+	s.running.Wait()
+	s.pool.close()
+}
+
+// Grow asks for n more connections, or fewer. There is one to begin with, and never more than three.
+func (s *Store) Grow(n int) { s.pool.grow(n) }
+
+// Failing reports whether the breaker is open.
+func (s *Store) Failing() bool { return s.breaker.open.Load() }
+
+// Failures counts the calls to decide or to probe that have failed.
+func (s *Store) Failures() uint64 { return s.breaker.failures.Load() }
+
+// Now estimates the database's time, for use while it cannot be asked.
+func (s *Store) Now() core.Time {
+	return core.TimeOf(time.Unix(0, s.origin.Load()+int64(s.config.Clock.Now())))
+}
+
+// Changed signals that a change has been committed, or that an outage has ended.
+func (s *Store) Changed() <-chan struct{} { return s.changed }
+
+// call runs a statement. It sends it again only if it is certain to have done nothing.
+func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	for resent := 0; ; resent++ {
+		c, err := s.pool.acquire(ctx)
+		if err != nil {
+			return err
+		}
+		setIsolation := s.setIsolation.Load()
+		err = st.run(ctx, c, s.prepare, setIsolation)
+
+		code := pgutil.Code(err)
+		var fault error
+		if err == nil {
+			s.pool.prove(c)
+		} else if c.IsClosed() || slices.Contains(curedByReconnecting, code) {
+			fault = err
+		}
+		s.pool.release(c, fault)
+
+		switch {
+		case code == pgerrcode.SerializationFailure && !setIsolation:
+			s.setIsolation.Store(true)
+		case fault != nil && resent < maxConns && ctx.Err() == nil && neverRan(err, st):
+		default:
+			return err
+		}
+	}
+}
+
+// curedByReconnecting are errors of the session rather than the server. A session stays
+// read-only after its server's default has changed, or after another server took over.
+var curedByReconnecting = []string{
+	pgerrcode.ReadOnlySQLTransaction, pgerrcode.InvalidSQLStatementName,
+	pgerrcode.DuplicatePreparedStatement, pgerrcode.FeatureNotSupported,
+}
+
+// neverRan reports whether a statement whose connection has closed is certain to have changed
+// nothing. The server sends a statement's rows before it commits, and before any farewell.
+func neverRan(err error, st *statement) bool {
+	code := pgutil.Code(err)
+	return pgconn.SafeToRetry(err) || st.rows == 0 && (code == pgerrcode.AdminShutdown || code == pgerrcode.IdleSessionTimeout)
+}
+
+// IsLockTimeout reports whether a call gave up waiting for a lock, and rolled back.
+func IsLockTimeout(err error) bool {
+	code := pgutil.Code(err)
+	return code == pgerrcode.LockNotAvailable || code == pgerrcode.DeadlockDetected
+}
+
+// ErrFailing is the outcome of a request that is not sent because the breaker is open.
+var ErrFailing = errors.New("the database is failing")
+
+// send makes a call for requests, and counts its result towards the breaker.
+func (s *Store) send(st *statement) error {
+	if s.Failing() {
+		return ErrFailing
+	}
+	err := s.call(context.Background(), s.config.Timeout, st)
+	if !IsLockTimeout(err) {
+		s.breaker.record(err)
+	}
+	return err
+}
+
+// A header is what every row of a reply repeats.
+type header struct {
+	decidedAt time.Time
+	version   int64
+	suspended []string
+}
+
+func (h *header) columns() []column {
+	return []column{{"decided_at", &h.decidedAt}, {"version", &h.version}, {"suspended", &h.suspended}}
+}
+
+// isShadow goes by the call's own report, which another lane cannot change.
+func (h *header) isShadow(p *core.Policy) bool {
+	return p.Shadow || slices.Contains(h.suspended, p.Name)
+}
+
+// note keeps what a reply says about the database as a whole.
+func (s *Store) note(h *header, received core.Instant, policies []*core.Policy) {
+	s.origin.Store(h.decidedAt.UnixNano() - int64(received))
+	markSuspended(policies, h.suspended)
+	if s.version.Load() != h.version {
+		s.version.Store(h.version)
+		signal(s.changed)
+	}
+}
+
+func markSuspended(policies []*core.Policy, names []string) {
+	for _, p := range policies {
+		if suspended := slices.Contains(names, p.Name); suspended != p.Suspended.Load() {
+			p.Suspended.Store(suspended)
+		}
+	}
+}

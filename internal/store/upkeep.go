@@ -1,0 +1,165 @@
+package store
+
+import (
+	"context"
+	"encoding/json"
+	"math"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/denials"
+)
+
+// These calls serve no request. They share the connection with decisions, so each is short
+// and waits only briefly for a lock, and their failure does not open the breaker.
+
+const upkeepTimeout = 5 * time.Second
+
+// upkeep ignores the end of ctx, because a call that is cut short costs its connection.
+func (s *Store) upkeep(ctx context.Context, function string, args []arg, columns []column, row func(int)) error {
+	return s.call(context.WithoutCancel(ctx), upkeepTimeout, newStatement(function, args, nil, columns, row))
+}
+
+func (s *Store) lockTimeoutArg() arg { return arg{"lock_timeout", pgtype.TextOID, s.briefWait} }
+
+// A definition is a row of pglimit.policies.
+type definition struct {
+	MaxRequests    int64          `json:"max_requests"`
+	WindowSeconds  int64          `json:"window_seconds"`
+	Algorithm      core.Algorithm `json:"algorithm"`
+	Per            core.Scope     `json:"per"`
+	PerApp         bool           `json:"per_app"`
+	BurstFactor    int            `json:"burst_factor,omitzero"`
+	BurstSeconds   int64          `json:"burst_seconds,omitzero"`
+	Shadow         bool           `json:"shadow"`
+	Capacity       int64          `json:"capacity,omitzero"`
+	LockoutSeconds int64          `json:"lockout_seconds,omitzero"`
+	Unit           string         `json:"unit,omitzero"`
+}
+
+// Declare records that this instance, which started uptime ago, uses its policies. It returns
+// the names of those that have long had another definition in use too.
+func (s *Store) Declare(ctx context.Context, uptime time.Duration) (conflicts []string, err error) {
+	definitions := make(map[string]definition, len(s.config.Policies))
+	for _, p := range s.config.Policies {
+		definitions[p.Name] = definition{
+			MaxRequests: p.Limit, WindowSeconds: int64(p.Window / time.Second), Algorithm: p.Algorithm, Per: p.Per, PerApp: p.PerApp,
+			BurstFactor: p.BurstFactor, BurstSeconds: int64(p.BurstFor / time.Second), Shadow: p.Shadow,
+			Capacity: p.Capacity, LockoutSeconds: int64(p.Lockout / time.Second), Unit: p.Unit,
+		}
+	}
+	document, err := json.Marshal(definitions)
+	if err != nil {
+		return nil, err
+	}
+	var name string
+	err = s.upkeep(ctx, "declare_v2",
+		[]arg{s.lockTimeoutArg(), {"definitions", pgtype.JSONBOID, document}, {"uptime", pgtype.IntervalOID, uptime}},
+		[]column{{"conflict", &name}}, func(int) { conflicts = append(conflicts, name) })
+	return conflicts, err
+}
+
+// LogDenials adds the counts to pglimit.denials.
+func (s *Store) LogDenials(ctx context.Context, counts []denials.Count) error {
+	var (
+		minutes                          []time.Time
+		keys, workspaces, policies, apps []string
+		shadow                           []bool
+		limits, denied                   []int64
+	)
+	for _, c := range counts {
+		minutes, keys, workspaces = append(minutes, c.Minute.UTC()), append(keys, c.Key), append(workspaces, c.Workspace)
+		policies, apps, shadow = append(policies, c.Policy.Name), append(apps, c.App), append(shadow, c.Shadow)
+		limits, denied = append(limits, c.Limit), append(denied, c.Denied)
+	}
+	return s.upkeep(ctx, "log_denials_v2", []arg{
+		s.lockTimeoutArg(), {"minutes", pgtype.TimestamptzArrayOID, minutes}, {"keys", pgtype.TextArrayOID, keys},
+		{"workspaces", pgtype.TextArrayOID, workspaces}, {"policies", pgtype.TextArrayOID, policies}, {"apps", pgtype.TextArrayOID, apps},
+		{"shadow", pgtype.BoolArrayOID, shadow}, {"limits", pgtype.Int8ArrayOID, limits}, {"denied", pgtype.Int8ArrayOID, denied},
+	}, []column{{"written", nil}}, nil)
+}
+
+// A SweepPosition is how far a pass of the sweep has come.
+type SweepPosition struct {
+	Stage    string
+	Position int64
+}
+
+// The stages that begin and end a pass. It is taken if another instance has lately swept.
+const (
+	SweepStart = "start"
+	SweepDone  = "done"
+	SweepTaken = "taken"
+)
+
+// Sweep takes one step of a pass. A pass starts only if nobody has swept within pause, and
+// its first step returns the size of the tables.
+func (s *Store) Sweep(ctx context.Context, from SweepPosition, pause time.Duration) (next SweepPosition, pages int64, err error) {
+	err = s.upkeep(ctx, "sweep_v2",
+		[]arg{{"stage", pgtype.TextOID, from.Stage}, {"position", pgtype.Int8OID, from.Position}, {"pause", pgtype.IntervalOID, pause}},
+		[]column{{"stage", &next.Stage}, {"next_position", &next.Position}, {"pages", &pages}}, nil)
+	return next, pages, err
+}
+
+// ReadVersion returns the version of the last committed change, and whether resets are pending.
+func (s *Store) ReadVersion(ctx context.Context) (version int64, hasResets bool, err error) {
+	var h header
+	err = s.upkeep(ctx, "read_version_v2", []arg{s.lockTimeoutArg()}, append(h.columns(), column{"has_resets", &hasResets}), nil)
+	if err != nil {
+		return 0, false, err
+	}
+	s.version.Store(h.version)
+	s.note(&h, s.config.Clock.Now(), s.config.Policies)
+	if hasResets {
+		s.cleanVersion.Store(-1)
+	} else {
+		s.cleanVersion.Store(h.version)
+	}
+	return h.version, hasResets, nil
+}
+
+// lastMicro, in the year 2262, is the latest time that a core.Time holds. An expiry may be later.
+const lastMicro = math.MaxInt64 / int64(time.Microsecond)
+
+// OverridesPage is the most overrides, or steps of their history, that one call reads.
+const OverridesPage = 1000
+
+// ReadOverrides returns a page of the policies' overrides after the given ID, either those
+// of 0 or the others, and the last ID in it.
+func (s *Store) ReadOverrides(ctx context.Context, policies []string, zeros bool, after int64) (page []core.Override, last int64, err error) {
+	page, err = s.readOverrides(ctx, "read_overrides_v2", policies, column{"id", &last},
+		arg{"zeros", pgtype.BoolOID, zeros}, arg{"after", pgtype.Int8OID, after})
+	return page, last, err
+}
+
+// ReadChanges returns the policies' overrides that have changed after a version, and whether those are all.
+func (s *Store) ReadChanges(ctx context.Context, policies []string, after int64) (changes []core.Override, all bool, err error) {
+	var steps int64
+	changes, err = s.readOverrides(ctx, "read_changes_v2", policies, column{"steps", &steps}, arg{"version", pgtype.Int8OID, after})
+	return changes, steps < OverridesPage, err
+}
+
+func (s *Store) readOverrides(ctx context.Context, function string, policies []string, first column, args ...arg) (overrides []core.Override, err error) {
+	var (
+		o              core.Override
+		key, workspace pgtype.Text
+		limit          pgtype.Int8
+		expiresAt      pgtype.Timestamptz
+	)
+	err = s.upkeep(ctx, function,
+		append(args, s.lockTimeoutArg(), arg{"policies", pgtype.TextArrayOID, policies}, arg{"rows", pgtype.Int4OID, OverridesPage}),
+		[]column{
+			first, {"key", &key}, {"workspace", &workspace}, {"policy", &o.Policy}, {"temporary", &o.Temporary},
+			{"max_requests", &limit}, {"expires_at", &expiresAt},
+		},
+		func(int) {
+			o.Key, o.Workspace, o.Limit, o.Deleted, o.ExpiresAt = key.String, workspace.String, limit.Int64, !limit.Valid, 0
+			if expiresAt.Valid {
+				o.ExpiresAt = core.TimeOf(time.UnixMicro(min(expiresAt.Time.UnixMicro(), lastMicro)))
+			}
+			overrides = append(overrides, o)
+		})
+	return overrides, err
+}

@@ -1,0 +1,90 @@
+package upkeep
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/memory"
+	"github.com/pglimit/pglimit/internal/store"
+)
+
+// maxOverrides bounds the copy. Overrides of 0 come first, because they stop a caller.
+const maxOverrides = 100_000
+
+type copyState struct {
+	loaded  bool
+	version int64
+	size    int
+
+	// settled means that the copy was current and no reset was pending, so there is nothing
+	// to read until a reply tells of another change.
+	settled bool
+}
+
+// refresh brings the copy of the overrides up to date.
+func (u *Upkeep) refresh(ctx context.Context, rest func(time.Duration)) error {
+	c := &u.copy
+	c.settled = false
+	version, hasResets, err := u.Store.ReadVersion(ctx)
+	switch {
+	case err != nil:
+		return err
+	case len(u.Policies) == 0, c.loaded && version == c.version:
+	case c.loaded && version > c.version:
+		err = u.applyChanges(ctx, rest)
+	default: // After a restore or a failover, the version can go back.
+		err = u.reload(ctx, rest)
+	}
+	if err == nil {
+		c.loaded, c.version, c.settled = true, version, !hasResets
+	}
+	return err
+}
+
+func (u *Upkeep) applyChanges(ctx context.Context, rest func(time.Duration)) error {
+	changes, all, err := u.Store.ReadChanges(ctx, u.Policies, u.copy.version)
+	if err != nil {
+		return err
+	}
+	if all && u.copy.size >= maxOverrides {
+		// A full copy takes only zeros. It still follows those that it has.
+		for i := range changes {
+			changes[i].Deleted = changes[i].Deleted || changes[i].Limit > 0 && !u.Overrides.Has(changes[i].OverrideID)
+		}
+		all = u.copy.size < maxOverrides+store.OverridesPage
+	}
+	if !all {
+		// Every instance hears of a large edit at the same moment.
+		rest(rand.N(time.Second)) //nolint:gosec // Jitter is no secret.
+		return u.reload(ctx, rest)
+	}
+	u.copy.size = u.Overrides.Apply(changes...)
+	return nil
+}
+
+func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
+	var fresh memory.Overrides
+	size := 0
+	for _, zeros := range []bool{true, false} {
+		for after, more := int64(0), true; more && size < maxOverrides; {
+			began := time.Now()
+			var page []core.Override
+			var err error
+			if page, after, err = u.Store.ReadOverrides(ctx, u.Policies, zeros, after); err != nil {
+				return err
+			}
+			size = fresh.Apply(page[:min(len(page), maxOverrides-size)]...)
+			if more = len(page) == store.OverridesPage; more {
+				rest(restFactor * time.Since(began))
+			}
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+		}
+	}
+	u.Overrides.Replace(&fresh)
+	u.copy.size = size
+	return nil
+}
