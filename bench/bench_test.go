@@ -67,7 +67,7 @@ func TestPrefilledRollingCountersUseAllTheirSlots(t *testing.T) {
 	}
 	var keys []string
 	err := b.db.pool.QueryRow(t.Context(), `SELECT array_agg(key ORDER BY key) FROM pglimit.counters c
-		WHERE pglimit.used(c, newest_at) = 60 AND pglimit.used(c, newest_at + span / 2) = 30`).Scan(&keys)
+		WHERE pglimit.rolling_used(c, newest_at) = 60 AND pglimit.rolling_used(c, newest_at + span / 2) = 30`).Scan(&keys)
 	if err != nil {
 		t.Fatal(err)
 	}

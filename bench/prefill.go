@@ -22,7 +22,7 @@ WITH RECURSIVE seed AS (
            span / 60, CASE WHEN rolling THEN 60 + variant ELSE 1 END
     FROM seed, generate_series(0, 19) AS variant
     UNION ALL
-    SELECT variant, pglimit.charged(counter, now() - step * slots_left, 1), step, slots_left - 1
+    SELECT variant, pglimit.charged(counter, pglimit.stored_terms(counter), 1, now() - step * slots_left), step, slots_left - 1
     FROM history WHERE slots_left > 0
 ), variants AS MATERIALIZED (
     SELECT array_agg(counter ORDER BY variant) AS counters FROM history WHERE slots_left = 0 GROUP BY (counter).meter

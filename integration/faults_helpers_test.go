@@ -136,7 +136,7 @@ func requireExactRace(t *testing.T, limiters []*pglimit.Limiter, req pglimit.Req
 // storedCount is the highest count among a key's counters.
 func storedCount(t *testing.T, q testdb.Querier, key string) int {
 	t.Helper()
-	return testdb.Value[int](t, q, `SELECT coalesce(max(count), 0) FROM pglimit.counters WHERE key = $1`, key)
+	return testdb.Value[int](t, q, `SELECT coalesce(max((counter).count), 0) FROM pglimit.current_counters WHERE key = $1`, key)
 }
 
 // holdTransaction runs SQL in a transaction that stays open until it is rolled

@@ -19,7 +19,7 @@ func TestLockedCounterDegradesItsKeyAlone(t *testing.T) {
 	}{
 		"updated":  {3, `UPDATE pglimit.counters SET count = 0 WHERE key = 'locked'`},
 		"deleted":  {3, `DELETE FROM pglimit.counters WHERE key = 'locked'`},
-		"inserted": {0, `INSERT INTO pglimit.counters SELECT * FROM pglimit.blank_counter('locked', '` + meter + `', '1 hour', false)`},
+		"inserted": {0, `INSERT INTO pglimit.counters SELECT * FROM pglimit.blank_counter('locked', '` + meter + `', '1 hour')`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -31,7 +31,7 @@ func requireExactInEveryWay(t *testing.T, db *testdb.DB, limiters []*pglimit.Lim
 		return awaitExactDecision(t, limiters[1].Peek, req).Remaining == faultLimit
 	})
 
-	db.Exec(t, `INSERT INTO pglimit.counters SELECT * FROM pglimit.blank_counter('dead', 'default/key/fixed/60/', '1 minute', false)`)
+	db.Exec(t, `INSERT INTO pglimit.counters SELECT * FROM pglimit.blank_counter('dead', 'default/key/fixed/60/', '1 minute')`)
 	awaitCondition(t, faultPatience, "the sweep", func() bool {
 		return testdb.Value[bool](t, db.Pool, `SELECT NOT EXISTS (SELECT FROM pglimit.counters WHERE key = 'dead')`)
 	})

@@ -33,8 +33,18 @@ END $$;
 -- tables.first.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Slow table changes that block no decision, such as an index on denials. They run
--- before the migration locks the tables, while the released functions still exist.
+-- Slow table changes that block no decision. They run before the migration locks
+-- the other tables, while the released functions still exist.
+
+ALTER TABLE pglimit.denials
+    ADD COLUMN app          text COLLATE "C" NOT NULL DEFAULT '',
+    ADD COLUMN max_requests bigint,
+    DROP CONSTRAINT denials_pkey,
+    ADD PRIMARY KEY (key, minute, policy, workspace, shadow, app);
+CREATE INDEX denials_of_workspace ON pglimit.denials (workspace) WHERE workspace <> '';
+
+COMMENT ON COLUMN pglimit.denials.app          IS 'The app, if the policy counts each by itself, or empty.';
+COMMENT ON COLUMN pglimit.denials.max_requests IS 'The limit that was in force, or NULL where it was not recorded.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -230,6 +240,119 @@ BEGIN
 -- Table changes since the last release. They run with the tables locked, after the
 -- released functions, views and triggers are dropped and before the current ones
 -- are created. Slow changes that block no decision belong in tables.first.sql.
+
+-- Counters.
+ALTER TABLE pglimit.counters
+    ALTER COLUMN plan_limit   TYPE bigint,
+    ALTER COLUMN max_requests TYPE bigint,
+    ADD COLUMN revision   bigint NOT NULL DEFAULT 0,
+    ADD COLUMN credit     bigint,
+    ADD COLUMN capacity   bigint,
+    ADD COLUMN generation bigint NOT NULL DEFAULT 0,
+    -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
+    SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
+
+-- A key seldom changes its workspace, so this index leaves updates HOT.
+CREATE INDEX counters_of_workspace ON pglimit.counters (workspace) WHERE workspace IS NOT NULL;
+
+COMMENT ON COLUMN pglimit.counters.span         IS 'The window''s length, which a lock-out extends. It has no days in it, so summer time cannot stretch it.';
+COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.';
+COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
+COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
+COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
+COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: how much of the next token has refilled, where a whole one is the window''s microseconds.';
+COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
+COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
+
+CREATE TABLE pglimit.counter_versions (
+    LIKE pglimit.counters,
+    PRIMARY KEY (key, meter, revision)
+) WITH (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
+CREATE SEQUENCE pglimit.counter_revisions MINVALUE 101 OWNED BY pglimit.counter_versions.revision;
+COMMENT ON TABLE pglimit.counter_versions IS 'The states of busy counters while an old snapshot is open. Read the view usage instead.';
+
+CREATE INDEX resets_of_counter ON pglimit.resets (key, meter);
+
+-- These two are variables that all sessions share. Unlike a row, a sequence has no
+-- old versions for a snapshot to keep, and no lock to wait for.
+CREATE SEQUENCE pglimit.horizon MINVALUE 0;
+CREATE SEQUENCE pglimit.swept_at MINVALUE 0;
+COMMENT ON SEQUENCE pglimit.horizon  IS 'The oldest transaction ID that a snapshot needs while that is old, or else 0.';
+COMMENT ON SEQUENCE pglimit.swept_at IS 'When an instance last swept, in microseconds since 1970.';
+
+-- Quotas have a table of their own, because counters may be truncated or left out of a dump.
+CREATE TABLE pglimit.quota_periods (
+    key          text COLLATE "C" NOT NULL,
+    meter        text COLLATE "C" NOT NULL,
+    period_start timestamptz      NOT NULL,
+    period_end   timestamptz      NOT NULL,
+    workspace    text COLLATE "C",
+    max_requests bigint           NOT NULL,
+    forgiven     bigint           NOT NULL DEFAULT 0,
+    used         bigint           NOT NULL,
+    PRIMARY KEY (key, meter, period_start)
+) WITH (fillfactor = 60, vacuum_truncate = off);
+COMMENT ON TABLE pglimit.quota_periods IS 'Reserved for quotas: one kept row for each subject and period.';
+
+-- Policies.
+ALTER TABLE pglimit.policies
+    ALTER COLUMN max_requests TYPE bigint,
+    ALTER COLUMN window_seconds DROP NOT NULL,
+    DROP CONSTRAINT policies_algorithm_check,
+    ADD COLUMN capacity        bigint,
+    ADD COLUMN lockout_seconds integer,
+    ADD COLUMN period          text,
+    ADD COLUMN unit            text,
+    ADD COLUMN conflicts_with  jsonb,
+    ADD COLUMN suspended_until timestamptz,
+    SET (vacuum_truncate = off);
+
+COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress.';
+COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
+COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has spent the whole limit is kept out.';
+COMMENT ON COLUMN pglimit.policies.period          IS 'Reserved for quotas.';
+COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
+COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
+COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';
+
+CREATE TABLE pglimit.declarations (
+    name          text COLLATE "C" NOT NULL,
+    definition    jsonb            NOT NULL,
+    started_at    timestamptz      NOT NULL,
+    first_seen_at timestamptz      NOT NULL,
+    last_seen_at  timestamptz      NOT NULL,
+    PRIMARY KEY (name, definition)
+);
+COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
+COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
+
+-- Overrides and their history.
+ALTER TABLE pglimit.overrides
+    ALTER COLUMN max_requests TYPE bigint,
+    ADD COLUMN plan     text COLLATE "C",
+    ADD COLUMN at_least boolean,
+    ADD CONSTRAINT overrides_reserved_columns CHECK (plan IS NULL AND at_least IS NOT TRUE),
+    SET (vacuum_truncate = off);
+COMMENT ON COLUMN pglimit.overrides.plan     IS 'Reserved for plans. Leave it out.';
+COMMENT ON COLUMN pglimit.overrides.at_least IS 'Reserved for overrides that only raise a limit. Leave it out.';
+
+ALTER TABLE pglimit.override_history
+    ALTER COLUMN old_max_requests TYPE bigint,
+    ALTER COLUMN new_max_requests TYPE bigint,
+    ADD COLUMN plan         text COLLATE "C",
+    ADD COLUMN old_at_least boolean,
+    ADD COLUMN new_at_least boolean;
+COMMENT ON COLUMN pglimit.override_history.plan         IS 'Reserved for plans.';
+COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'Reserved for overrides that only raise a limit.';
+COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'Reserved for overrides that only raise a limit.';
+
+ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
+CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
+UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
+CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
+COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides or reset usage.';
+COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';
 $file$;
 EXCEPTION WHEN dependent_objects_still_exist OR feature_not_supported THEN
     GET STACKED DIAGNOSTICS v_detail = PG_EXCEPTION_DETAIL;
@@ -250,57 +373,135 @@ CREATE OR REPLACE FUNCTION pglimit.clock() RETURNS timestamptz
 LANGUAGE sql VOLATILE
 RETURN clock_timestamp();
 COMMENT ON FUNCTION pglimit.clock IS 'The clock that every window and expiry is measured on.';
+
+-- Arithmetic on times is done in whole microseconds, which is all that they hold.
+CREATE FUNCTION pglimit.micros(p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN (date_part('epoch', p_at) * 1000000)::bigint;
+
+CREATE FUNCTION pglimit.span_micros(p_span interval) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN (date_part('epoch', p_span) * 1000000)::bigint;
+
+-- The result has no days in it, so adding it to a time ignores summer time.
+CREATE FUNCTION pglimit.span_of(p_micros bigint) RETURNS interval
+LANGUAGE sql IMMUTABLE
+RETURN p_micros * interval '1 microsecond';
+
+-- Whether what was counted at p_counted_at has stopped counting by p_at.
+CREATE FUNCTION pglimit.is_released(p_counted_at timestamptz, p_span interval, p_at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN p_counted_at + p_span <= p_at;
 $file$; END $migration$;
 -- +goose StatementEnd
 
 -- policies.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- The policies that the application has declared. Decisions read only
--- "suspended" from here, because each call carries its policy's definition.
+-- The table of policies, which is for people. Decisions read only "suspended" from
+-- it, because each call carries its policy's definition.
 
--- Records a starting instance's policies. A row that someone is editing is left
--- as it is, so that no open transaction can hold up a deploy.
-CREATE FUNCTION pglimit.declare_v1(p_policies jsonb) RETURNS void
-LANGUAGE sql SECURITY DEFINER
+CREATE FUNCTION pglimit.definition(p pglimit.policies) RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN jsonb_strip_nulls(to_jsonb(p) - '{name,suspended,suspended_until,conflicts_with}'::text[]);
+
+-- Records that an instance, which started p_uptime ago, uses these definitions, given by
+-- name. Each instance that has traffic calls it every minute. Returns the names that have
+-- had two definitions in use for 15 minutes. A row that someone is editing is left
+-- for the next call, so that no open transaction can hold up a deploy.
+CREATE FUNCTION pglimit.declare_v2(p_lock_timeout text, p_definitions jsonb, p_uptime interval) RETURNS TABLE (conflict text)
+LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
-BEGIN ATOMIC
-    SELECT set_config('synchronous_commit', 'off', true);
-    WITH declared AS (
-        SELECT * FROM jsonb_populate_recordset(NULL::pglimit.policies, p_policies)
-    ), changed AS (
-        SELECT d.*
-        FROM declared d
-        JOIN pglimit.policies p USING (name)
-        WHERE to_jsonb(p) - 'suspended' <> to_jsonb(d) - 'suspended'
-        FOR NO KEY UPDATE OF p SKIP LOCKED
-    ), updated AS (
-        UPDATE pglimit.policies p
-        SET (max_requests, window_seconds, algorithm, per, per_app, burst_factor, burst_seconds, shadow)
-          = (d.max_requests, d.window_seconds, d.algorithm, d.per, d.per_app, d.burst_factor, d.burst_seconds, d.shadow)
-        FROM changed d
-        WHERE p.name = d.name
-    )
-    INSERT INTO pglimit.policies (name, max_requests, window_seconds, algorithm, per, per_app, burst_factor, burst_seconds, shadow)
-    SELECT name, max_requests, window_seconds, algorithm, per, per_app, burst_factor, burst_seconds, shadow
-    FROM declared d
-    WHERE NOT EXISTS (SELECT FROM pglimit.policies p WHERE p.name = d.name)
-    ORDER BY name
-    ON CONFLICT DO NOTHING;
-END;
+SET jit = off AS $$
+DECLARE
+    v_now    timestamptz := pglimit.clock();
+    v_unused timestamptz := v_now - interval '3 minutes';
+    v_shown  pglimit.policies;
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true), set_config('lock_timeout', p_lock_timeout, true);
+
+    INSERT INTO pglimit.declarations AS d (name, definition, started_at, first_seen_at, last_seen_at)
+    SELECT mine.key, mine.value, clock_timestamp() - p_uptime, v_now, v_now
+    FROM jsonb_each(p_definitions) AS mine
+    WHERE NOT EXISTS (SELECT FROM pglimit.declarations d
+                      WHERE d.name = mine.key AND d.definition = mine.value AND p_uptime > '30 seconds'
+                        AND d.last_seen_at BETWEEN v_now - interval '30 seconds' AND v_now)
+    ORDER BY mine.key COLLATE "C"
+    ON CONFLICT (name, definition) DO UPDATE
+    SET started_at    = CASE WHEN d.last_seen_at < v_unused THEN excluded.started_at ELSE greatest(d.started_at, excluded.started_at) END,
+        first_seen_at = CASE WHEN d.last_seen_at < v_unused THEN v_now ELSE d.first_seen_at END,
+        last_seen_at  = v_now;
+
+    DELETE FROM pglimit.declarations
+    WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.declarations WHERE last_seen_at < v_unused FOR UPDATE SKIP LOCKED));
+
+    FOR v_shown IN
+        SELECT shown.*
+        FROM (SELECT DISTINCT ON (name) * FROM pglimit.declarations
+              WHERE p_definitions ? name AND last_seen_at >= v_unused ORDER BY name, started_at DESC) AS newest,
+             jsonb_populate_record(NULL::pglimit.policies, newest.definition || jsonb_build_object(
+                 'name', newest.name, 'suspended', false, 'conflicts_with',
+                 (SELECT other.definition FROM pglimit.declarations other
+                  WHERE other.name = newest.name AND other.definition <> newest.definition AND other.last_seen_at >= v_unused
+                    AND least(other.last_seen_at, newest.last_seen_at) - greatest(other.first_seen_at, newest.first_seen_at) >= '15 minutes'
+                  ORDER BY other.started_at DESC LIMIT 1))) AS shown
+        ORDER BY newest.name
+    LOOP
+        PERFORM pglimit.show_policy(v_shown);
+        IF v_shown.conflicts_with IS NOT NULL THEN
+            conflict := v_shown.name;
+            RETURN NEXT;
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION pglimit.show_policy(n pglimit.policies) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pglimit.policies p WHERE p.name = n.name) THEN
+        INSERT INTO pglimit.policies VALUES (n.*) ON CONFLICT DO NOTHING;
+        RETURN;
+    END IF;
+    UPDATE pglimit.policies
+    SET (max_requests, window_seconds, algorithm, per, per_app, burst_factor, burst_seconds, shadow,
+         capacity, lockout_seconds, period, unit, conflicts_with)
+      = (n.max_requests, n.window_seconds, n.algorithm, n.per, n.per_app, n.burst_factor, n.burst_seconds, n.shadow,
+         n.capacity, n.lockout_seconds, n.period, n.unit, n.conflicts_with)
+    WHERE name = (SELECT p.name FROM pglimit.policies p
+                  WHERE p.name = n.name
+                    AND (pglimit.definition(p), p.conflicts_with) IS DISTINCT FROM (pglimit.definition(n), n.conflicts_with)
+                  FOR NO KEY UPDATE SKIP LOCKED);
+END $$;
+
+-- A definition that no instance has declared would be shown by the views, and enforced by nobody.
+CREATE FUNCTION pglimit.check_policy() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (NEW.name, pglimit.definition(NEW)) <> (OLD.name, pglimit.definition(OLD))
+       AND NOT EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.name AND d.definition = pglimit.definition(NEW)) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('policy "%s" is defined in the application''s code, so editing it here would change no decision', OLD.name),
+            HINT    = 'Change it in the code, or give a key or workspace its own limit with pglimit.set_limit. Only "suspended" can be edited.';
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER check_policy BEFORE UPDATE ON pglimit.policies
+FOR EACH ROW EXECUTE FUNCTION pglimit.check_policy();
 $file$; END $migration$;
 -- +goose StatementEnd
 
 -- precedence.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- The precedence among all the limits that a caller can have.
+-- Which of a caller's limits is in force: the key's override, its workspace's, the
+-- caller's plan, or the policy's. A temporary override comes before a standing one.
 
--- The precedence: the key's override, its workspace's, the caller's plan, the
--- policy. The planner inlines this function, so a decision pays two index probes.
+-- The planner inlines this function, so it costs a decision two index probes.
 CREATE FUNCTION pglimit.limit_in_force(
-    p_key text, p_workspace text, p_policy text, p_plan_limit integer, p_policy_limit integer, p_at timestamptz)
-RETURNS TABLE (max_requests integer, source text, override_id bigint)
+    p_key text, p_workspace text, p_policy text, p_plan_limit bigint, p_policy_limit bigint, p_at timestamptz)
+RETURNS TABLE (max_requests bigint, source text, override_id bigint)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT coalesce(of_key.max_requests, of_workspace.max_requests, p_plan_limit, p_policy_limit),
@@ -327,19 +528,32 @@ $file$; END $migration$;
 -- counters.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Counters, and the arithmetic of their windows.
+-- What the counters of all algorithms have in common.
 --
--- A window is a run of slots, each released one span after its time. A rolling
--- window has a slot for each 1/60 span that saw a request, timed by its last
--- one. A fixed window has a single slot, timed by its first.
+-- A counter is a value of the row type pglimit.counters. Each algorithm is a set of
+-- pure functions on that value, which algorithms.sql lists.
 --
--- The planner inlines the SQL functions, and each call pays to set up all that is
--- inlined. So they hold only what most requests need, and PL/pgSQL holds the rest.
+-- The planner inlines functions that are written in SQL, and each call pays to set
+-- up all that is inlined. So those hold what most requests need, and PL/pgSQL the rest.
 
--- PostgreSQL prunes a page on every visit once it is filled past its fillfactor,
--- and inserts fill it right up to there. So a row is born with padding, and drops
--- it at its first update. The room that this leaves takes a dozen updates
--- between prunings, which spares a fifth of a decision's cost and of its WAL.
+-- The policy and the limit under which one request meets a counter.
+CREATE TYPE pglimit.terms AS (
+    algorithm    text,
+    span         interval, -- the policy's window
+    lockout      interval,
+    max_requests bigint,   -- the limit in force
+    capacity     bigint,   -- the most that the counter may hold under that limit
+    workspace    text,
+    plan_limit   bigint,
+    holder       bigint);  -- the reservation that takes or frees a concurrent place
+
+-- What a reservation paid, and the counter's generation and total just afterwards.
+CREATE TYPE pglimit.receipt AS (cost bigint, paid_at timestamptz, generation bigint, total bigint);
+
+-- PostgreSQL prunes a page on every visit once inserts have filled it to its
+-- fillfactor. So a new row carries padding, which its first update drops. The room
+-- that this frees holds a dozen updates between prunings, and that saves a fifth of
+-- a decision's cost and of its WAL.
 CREATE OR REPLACE FUNCTION pglimit.padding() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN repeat(' ', 48);
@@ -352,22 +566,391 @@ BEGIN ATOMIC
            split_part(p_meter, '/', 4)::integer, nullif(regexp_replace(p_meter, '^([^/]*/){4}', ''), '');
 END;
 
-CREATE FUNCTION pglimit.micros(p_at timestamptz) RETURNS bigint
+-- The generation of a new row, which differs from that of any row that it replaces.
+CREATE FUNCTION pglimit.new_generation() RETURNS bigint
 LANGUAGE sql STABLE
-RETURN (date_part('epoch', p_at) * 1000000)::bigint;
+RETURN pglimit.micros(statement_timestamp());
 
-CREATE FUNCTION pglimit.is_released(p_slot_at timestamptz, p_span interval, p_at timestamptz) RETURNS boolean
+-- A counter that has admitted nothing, and whose window is long over.
+CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
-RETURN p_slot_at + p_span <= p_at;
+RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
+           NULL, NULL, 0, NULL, NULL, pglimit.new_generation())::pglimit.counters;
+
+CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_blank pglimit.counters := pglimit.blank_counter(c.key, c.meter, c.span);
+BEGIN
+    v_blank.workspace  := c.workspace;
+    v_blank.revision   := c.revision;
+    v_blank.generation := c.generation + 1;
+    RETURN v_blank;
+END $$;
+
+-- The counter with a new state, and with the terms of the request that led to it.
+CREATE FUNCTION pglimit.with_state(
+    c pglimit.counters, t pglimit.terms, p_span interval, p_window_start timestamptz, p_newest_at timestamptz, p_count bigint,
+    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL, p_credit bigint DEFAULT NULL, p_capacity bigint DEFAULT NULL)
+RETURNS pglimit.counters
+LANGUAGE sql STABLE
+RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
+           p_total, p_slots, c.revision, p_credit, p_capacity, c.generation)::pglimit.counters;
+
+-- A total grows for as long as its row lives, so it wraps around. The difference
+-- between two totals is right once it is wrapped too.
+CREATE FUNCTION pglimit.wrapped(p_total bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN p_total & ((1::bigint << 62) - 1);
+
+-- A counter from the future means that the clock has stepped back. Moving all its
+-- times back keeps its count, and lengthens no wait.
+CREATE FUNCTION pglimit.rewound(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_step  bigint   := pglimit.micros(c.newest_at) - pglimit.micros(p_at);
+    v_slots bigint[] := c.slots;
+BEGIN
+    FOR n IN 1 .. coalesce(cardinality(v_slots), 0) / 2 LOOP
+        v_slots[2 * n - 1] := v_slots[2 * n - 1] - v_step;
+    END LOOP;
+    c.slots        := v_slots;
+    c.window_start := c.window_start - pglimit.span_of(v_step);
+    c.newest_at    := p_at;
+    c.generation   := c.generation + 1;
+    RETURN c;
+END $$;
+
+-- The counter's state as one value, for an instance to keep in memory.
+CREATE FUNCTION pglimit.packed(c pglimit.counters) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY[pglimit.micros(c.window_start), pglimit.micros(c.newest_at), pglimit.span_micros(c.span), c.max_requests,
+                 c.count, coalesce(c.total, 0), coalesce(c.credit, 0), c.generation] || c.slots;
+END $$;
+
+-- An instance keeps the state of such a counter, to start from in an outage.
+CREATE FUNCTION pglimit.is_half_spent(p_used bigint, p_capacity bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_used * 2 >= p_capacity;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- snapshots.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Keeping a decision's cost flat while an old snapshot is open.
+--
+-- PostgreSQL keeps every row version that an open snapshot might need, and each
+-- look-up of a row walks through all of them. So while the horizon is old, a
+-- counter's row takes only 100 more updates. Then the counter spills: its row stays
+-- as its lock, and each new state is appended to counter_versions, where the newest
+-- is the first that an index scan meets. Locking a row makes no new version.
+--
+-- The state moves back into the row once the row's own versions can be pruned.
+
+-- Looks up the oldest transaction that a snapshot may need, and publishes it if it is
+-- old. Any role may read these columns. A vacuum holds back no pruning.
+CREATE FUNCTION pglimit.measure_horizon() RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_horizon bigint;
+BEGIN
+    SELECT coalesce(min(xmin::text::bigint), 0) INTO v_horizon
+    FROM (SELECT xmin
+          FROM (SELECT a.backend_xmin FROM pg_stat_get_activity(NULL) AS a
+                WHERE (a.datid IS NULL OR a.datid = (SELECT oid FROM pg_database WHERE datname = current_database()))
+                  AND a.pid <> ALL (ARRAY(SELECT pid FROM pg_stat_get_progress_info('VACUUM')))
+                UNION ALL
+                SELECT s.xmin FROM pg_get_replication_slots() AS s) AS holders (xmin)
+          WHERE xmin IS NOT NULL AND age(xmin) > 1000
+          ORDER BY age(xmin) DESC LIMIT 1) AS oldest;
+
+    IF v_horizon <> (SELECT last_value FROM pglimit.horizon) THEN
+        PERFORM setval('pglimit.horizon', v_horizon);
+    END IF;
+    RETURN v_horizon;
+END $$;
+
+-- Whether no snapshot needs the versions that came before one written by p_xmin.
+CREATE FUNCTION pglimit.is_before_horizon(p_xmin xid, p_horizon bigint) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN p_horizon = 0 OR age(p_xmin) > age(p_horizon::text::xid);
+
+-- Whether the counter's row may take another update that is not a spill.
+CREATE FUNCTION pglimit.is_in_place(p_revision bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_revision < 100;
+
+CREATE FUNCTION pglimit.is_spilled(p_revision bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_revision > 100;
+
+CREATE FUNCTION pglimit.next_revision(p_revision bigint, p_horizon bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_horizon = 0 THEN 0 ELSE p_revision + 1 END;
+
+-- The newest state that was appended after the given row was written, if there is any.
+CREATE FUNCTION pglimit.newest_version(p_key text, p_meter text, p_revision bigint)
+RETURNS TABLE (revision bigint, counter pglimit.counters)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT v.revision, ROW(v.*)::pglimit.counters FROM pglimit.counter_versions v
+    WHERE pglimit.is_spilled(p_revision) AND v.key = p_key AND v.meter = p_meter AND v.revision > p_revision
+    ORDER BY v.revision DESC LIMIT 1;
+END;
+
+CREATE VIEW pglimit.current_counters AS
+SELECT c.key, c.meter, c.workspace, c.ctid AS row_id, c.xmin AS written_by, coalesce(v.counter, c) AS counter
+FROM pglimit.counters c
+LEFT JOIN pglimit.newest_version(c.key, c.meter, c.revision) AS v ON true;
+COMMENT ON VIEW pglimit.current_counters IS 'Each counter''s newest state, wherever that is stored. Read the view usage instead.';
+
+-- The newest state of a counter whose row takes no more updates. If it may take them
+-- again, the state comes with revision 0. A plan that sorts would read every version.
+CREATE FUNCTION pglimit.read_spilled(c pglimit.counters, p_xmin xid, p_horizon bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE
+SET enable_sort = off AS $$
+BEGIN
+    c := coalesce((SELECT v.counter FROM pglimit.newest_version(c.key, c.meter, c.revision) AS v), c);
+    IF pglimit.is_before_horizon(p_xmin, p_horizon) THEN
+        c.revision := 0;
+    END IF;
+    RETURN c;
+END $$;
+
+-- Appends the state of each spilled counter that changed, and returns which counters are left to write.
+CREATE FUNCTION pglimit.append_spilled(p_counters pglimit.counters[], p_changed boolean[]) RETURNS boolean[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_spilled pglimit.counters[];
+    c         pglimit.counters;
+BEGIN
+    FOR n IN 1 .. cardinality(p_counters) LOOP
+        c := p_counters[n];
+        IF p_changed[n] AND pglimit.is_spilled(c.revision) THEN
+            c.revision   := nextval('pglimit.counter_revisions');
+            c.padding    := NULL;
+            v_spilled    := array_append(v_spilled, c);
+            p_changed[n] := false;
+        END IF;
+    END LOOP;
+    IF v_spilled IS NOT NULL THEN
+        INSERT INTO pglimit.counter_versions SELECT * FROM unnest(v_spilled);
+    END IF;
+    RETURN p_changed;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- calls.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- What the limiter's entry points share.
+--
+-- A call takes its batch as parallel arrays. The first of them define its meters,
+-- and the others point into those by position. Counters arrive once each, sorted by
+-- key and meter. Every call locks them in that order, so calls do not deadlock.
+--
+-- The entry points pin their plans. A generic plan spares planning each call, and
+-- without enable_seqscan a plan made for an empty table would stay a scan.
+
+CREATE TYPE pglimit.call AS (
+    version    bigint,  -- of the last committed change
+    suspended  text[],  -- the suspended policies, or NULL
+    horizon    bigint,
+    has_resets boolean);
+
+-- Prepares a transaction that decides. p_clean_version is a version at which the
+-- caller saw no pending reset, which spares looking for them until the next change.
+CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint) RETURNS pglimit.call
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_setting text;
+    v_call    pglimit.call;
+BEGIN
+    -- As a SET clause, synchronous_commit would be undone before the commit.
+    v_setting := set_config('synchronous_commit', 'off', true) || set_config('lock_timeout', p_lock_timeout, true);
+
+    SELECT coalesce((SELECT version FROM pglimit.changes WHERE version IS NOT NULL ORDER BY version DESC LIMIT 1), 0),
+           nullif(ARRAY(SELECT name FROM pglimit.policies WHERE suspended), '{}')
+    INTO v_call.version, v_call.suspended;
+    v_call.has_resets := v_call.version <> p_clean_version;
+
+    -- Measuring costs as much as a few calls, so one call in a hundred does it for all.
+    v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
+                           ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
+    RETURN v_call;
+END $$;
+
+-- The fast path is one statement for a batch of requests under one policy each. It
+-- returns a row for each counter that it has changed, in no particular order, and
+-- leaves the others to decide_v2 or adjust_v2.
+CREATE TYPE pglimit.spent AS (
+    decided_at timestamptz, version bigint, suspended text[],
+    key text, meter text, max_requests bigint, remaining bigint, resets_at timestamptz,
+    generation bigint, total bigint, state bigint[]);
+
+-- The counters of a fast path's call, each with its limit in force. The planner inlines it.
+CREATE FUNCTION pglimit.batch_rows(
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_at timestamptz)
+RETURNS TABLE (key text, meter text, m integer, workspace text, span interval, plan_limit bigint, max_requests bigint, cost bigint)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT d.key, p_meters[d.m], d.m, d.workspace, p_spans[d.m], d.plan_limit, l.max_requests, d.cost
+    FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs))
+         AS d (key, m, workspace, plan_limit, cost),
+         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace,
+                                p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
+END;
+
+-- Whether the fast path may change this row. It reads the clock before it waits for
+-- the row's lock, so the row can be newer than its time.
+CREATE FUNCTION pglimit.suits_fast_path(c pglimit.counters, p_at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN c.newest_at <= p_at AND pglimit.is_in_place(c.revision);
+
+-- The costs, with NULL for each counter that has a reset pending, so that the fast path leaves it out.
+CREATE FUNCTION pglimit.costs_without_resets(p_meters text[], p_keys text[], p_meter_of integer[], p_costs bigint[])
+RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT CASE WHEN (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (d.key, p_meters[d.m]) LIMIT 1) IS NULL
+                    THEN d.cost END
+        FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_costs)) AS d (key, m, cost));
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- fixed.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The fixed window. It opens on the first admitted request, at window_start, and holds
+-- count until it closes one span later. A lock-out lengthens that span.
+
+CREATE FUNCTION pglimit.fixed_used(c pglimit.counters, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN CASE WHEN pglimit.is_released(c.window_start, c.span, p_at) THEN 0 ELSE c.count END;
+
+CREATE FUNCTION pglimit.fixed_falls_to(c pglimit.counters) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN c.window_start + c.span;
+
+-- The start of the window that a request at p_at falls into.
+CREATE FUNCTION pglimit.fixed_start(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE WHEN pglimit.is_released(c.window_start, c.span, p_at) THEN p_at ELSE c.window_start END;
+
+-- The span of that window. If the cost spends the last of the limit, the window
+-- ends no sooner than one lock-out from now.
+CREATE FUNCTION pglimit.fixed_span(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz) RETURNS interval
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_span interval := CASE WHEN pglimit.is_released(c.window_start, c.span, p_at) THEN t.span ELSE c.span END;
+BEGIN
+    IF t.lockout IS NOT NULL AND t.max_requests - pglimit.fixed_used(c, p_at) BETWEEN 1 AND p_cost THEN
+        RETURN greatest(v_span, t.lockout + pglimit.span_of(pglimit.micros(p_at) - pglimit.micros(pglimit.fixed_start(c, p_at))));
+    END IF;
+    RETURN v_span;
+END $$;
+
+CREATE FUNCTION pglimit.fixed_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE sql STABLE
+RETURN pglimit.with_state(c, t,
+    p_span         => CASE WHEN t.lockout IS NULL AND c.span = t.span THEN c.span ELSE pglimit.fixed_span(c, t, p_cost, p_at) END,
+    p_window_start => pglimit.fixed_start(c, p_at),
+    p_newest_at    => pglimit.fixed_start(c, p_at),
+    p_count        => pglimit.fixed_used(c, p_at) + p_cost);
+
+-- A refund that takes the count back below the limit also lifts the lock-out.
+CREATE FUNCTION pglimit.fixed_refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF c.generation <> r.generation OR c.window_start > r.paid_at OR pglimit.is_released(c.window_start, c.span, p_at) THEN
+        RETURN c;
+    END IF;
+    c.count := c.count - p_amount;
+    IF c.span > t.span AND c.count < t.max_requests THEN
+        c.span := t.span;
+        IF pglimit.is_released(c.window_start, c.span, p_at) THEN
+            RETURN pglimit.cleared(c);
+        END IF;
+    END IF;
+    RETURN c;
+END $$;
+
+-- The fast path, for policies with no lock-out.
+CREATE FUNCTION pglimit.spend_fixed_v2(
+    p_lock_timeout text, p_clean_version bigint,
+    -- for each meter
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    INSERT INTO pglimit.counters AS c (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count)
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(), v_now, v_now, d.cost
+    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
+                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
+    WHERE d.cost <= d.max_requests
+    ON CONFLICT (key, meter) DO UPDATE
+    SET padding      = NULL,
+        revision     = pglimit.next_revision(c.revision, v_call.horizon),
+        workspace    = excluded.workspace,
+        plan_limit   = excluded.plan_limit,
+        max_requests = excluded.max_requests,
+        window_start = pglimit.fixed_start(c, v_now),
+        newest_at    = pglimit.fixed_start(c, v_now),
+        count        = pglimit.fixed_used(c, v_now) + excluded.count
+    WHERE pglimit.suits_fast_path(c, v_now) AND c.span = excluded.span
+      AND pglimit.fixed_used(c, v_now) + excluded.count <= excluded.max_requests
+    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter,
+              c.max_requests, c.max_requests - c.count, pglimit.fixed_falls_to(c), c.generation, c.total,
+              CASE WHEN pglimit.is_half_spent(c.count, c.max_requests) THEN pglimit.packed(c) END;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- rolling.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The rolling (sliding) window. Requests are grouped in slots of 1/60 span, and a slot
+-- is released one span after its last request.
+--
+-- newest_at and total describe the newest slot, and slots holds the others, newest
+-- first. count is what the window held from window_start on. An update then changes
+-- only the front of the array, and PostgreSQL logs only the bytes that differ.
 
 -- The time of slot n, where 0 is the newest, and the total at its end.
 CREATE FUNCTION pglimit.slot_at(p_slots bigint[], p_newest_at timestamptz, n integer) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN coalesce(timestamptz 'epoch' + p_slots[2 * n - 1] * interval '1 microsecond', p_newest_at);
+RETURN coalesce(timestamptz 'epoch' + pglimit.span_of(p_slots[2 * n - 1]), p_newest_at);
 
 CREATE FUNCTION pglimit.slot_total(p_slots bigint[], n integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN p_slots[2 * n];
+
+-- Slots are cut from the Unix epoch, so every instance agrees on them.
+CREATE FUNCTION pglimit.in_same_slot(p_earlier timestamptz, p_at timestamptz, p_span interval) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN date_bin(p_span / 60, p_at, timestamptz 'epoch') <= p_earlier;
 
 -- The number of the oldest slot that is not released.
 CREATE FUNCTION pglimit.oldest_slot(p_slots bigint[], p_span interval, p_at timestamptz) RETURNS integer
@@ -383,19 +966,27 @@ BEGIN
     RETURN 0;
 END $$;
 
--- What the window holds at p_at.
-CREATE FUNCTION pglimit.used(c pglimit.counters, p_at timestamptz) RETURNS bigint
+CREATE FUNCTION pglimit.rolling_used(c pglimit.counters, p_at timestamptz) RETURNS bigint
 LANGUAGE sql STABLE
 RETURN CASE WHEN NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.count
             WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN 0
-            ELSE c.total - pglimit.slot_total(c.slots, pglimit.oldest_slot(c.slots, c.span, p_at) + 1) END;
+            ELSE pglimit.wrapped(c.total - pglimit.slot_total(c.slots, pglimit.oldest_slot(c.slots, c.span, p_at) + 1)) END;
 
--- Slots are cut from the Unix epoch, so every instance agrees on them.
-CREATE FUNCTION pglimit.in_same_slot(p_earlier timestamptz, p_at timestamptz, p_span interval) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN date_bin(p_span / 60, p_at, timestamptz 'epoch') <= p_earlier;
+CREATE FUNCTION pglimit.rolling_falls_to(c pglimit.counters, p_keep bigint, p_at timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF p_keep = c.count - 1 THEN
+        RETURN c.window_start + c.span;
+    END IF;
+    FOR n IN REVERSE pglimit.oldest_slot(c.slots, c.span, p_at) .. 1 LOOP
+        IF pglimit.wrapped(c.total - pglimit.slot_total(c.slots, n)) <= p_keep THEN
+            RETURN pglimit.slot_at(c.slots, c.newest_at, n) + c.span;
+        END IF;
+    END LOOP;
+    RETURN c.newest_at + c.span;
+END $$;
 
--- The time of a rolling window's oldest slot, once a request at p_at has joined it.
+-- The time of the oldest slot, once a request at p_at has joined the window.
 CREATE FUNCTION pglimit.oldest_slot_at(p_slots bigint[], p_newest_at timestamptz, p_span interval, p_at timestamptz)
 RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
@@ -419,281 +1010,432 @@ BEGIN
     RETURN ARRAY[pglimit.micros(p_newest_at), p_total] || p_slots;
 END $$;
 
--- The next three give a counter's columns after a request is admitted at p_at.
-CREATE FUNCTION pglimit.next_window_start(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
+-- The next two give a column's value after a request is admitted at p_at.
+CREATE FUNCTION pglimit.rolling_start(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN CASE WHEN (c.slots IS NULL OR c.window_start < c.newest_at)
-                 AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.window_start
+RETURN CASE WHEN c.window_start < c.newest_at AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.window_start
             WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN p_at
             ELSE pglimit.oldest_slot_at(c.slots, c.newest_at, c.span, p_at) END;
 
-CREATE FUNCTION pglimit.next_newest_at(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
+CREATE FUNCTION pglimit.rolling_slots(c pglimit.counters, p_at timestamptz) RETURNS bigint[]
 LANGUAGE sql STABLE
-RETURN CASE WHEN c.slots IS NULL AND NOT pglimit.is_released(c.newest_at, c.span, p_at) THEN c.newest_at
-            ELSE p_at END;
-
-CREATE FUNCTION pglimit.next_slots(c pglimit.counters, p_at timestamptz) RETURNS bigint[]
-LANGUAGE sql STABLE
-RETURN CASE WHEN c.slots IS NULL OR pglimit.in_same_slot(c.newest_at, p_at, c.span) THEN c.slots
+RETURN CASE WHEN pglimit.in_same_slot(c.newest_at, p_at, c.span) THEN c.slots
             ELSE pglimit.pushed_slots(c.slots, c.newest_at, c.total, c.span, p_at) END;
 
--- The counter after it admits p_cost at p_at.
-CREATE FUNCTION pglimit.charged(c pglimit.counters, p_at timestamptz, p_cost bigint) RETURNS pglimit.counters
-LANGUAGE sql STABLE
-RETURN ROW(c.key, c.meter, c.padding, c.workspace, c.span, c.plan_limit, c.max_requests,
-           pglimit.next_window_start(c, p_at), pglimit.next_newest_at(c, p_at),
-           pglimit.used(c, p_at) + p_cost, c.total + p_cost, pglimit.next_slots(c, p_at))::pglimit.counters;
-
--- When the window, which holds more now, will hold no more than p_keep.
-CREATE FUNCTION pglimit.falls_to(c pglimit.counters, p_keep bigint) RETURNS timestamptz
+CREATE FUNCTION pglimit.rolling_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    FOR n IN REVERSE coalesce(cardinality(c.slots), 0) / 2 .. 1 LOOP
-        IF c.total - pglimit.slot_total(c.slots, n) <= p_keep THEN
-            RETURN pglimit.slot_at(c.slots, c.newest_at, n) + c.span;
-        END IF;
-    END LOOP;
-    RETURN c.newest_at + c.span;
+    RETURN pglimit.with_state(c, t, c.span,
+        p_window_start => pglimit.rolling_start(c, p_at),
+        p_newest_at    => p_at,
+        p_count        => pglimit.rolling_used(c, p_at) + p_cost,
+        p_total        => pglimit.wrapped(coalesce(c.total, 0) + p_cost),
+        p_slots        => pglimit.rolling_slots(c, p_at));
 END $$;
 
--- When what remains of p_limit next rises. With nothing to wait for, a span away.
-CREATE FUNCTION pglimit.resets_at(c pglimit.counters, p_limit integer, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN CASE WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN p_at + c.span
-            WHEN c.count <= p_limit AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.window_start + c.span
-            ELSE pglimit.falls_to(c, least(pglimit.used(c, p_at), p_limit) - 1) END;
-
--- A counter from the future means that the clock stepped back. Moving all its
--- times back keeps its count, and keeps every wait within one span.
-CREATE FUNCTION pglimit.rewound(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
+-- The refund comes off the slot that paid. If that empties the slot, the slot goes,
+-- because its release would no longer free anything.
+CREATE FUNCTION pglimit.rolling_refunded(c pglimit.counters, r pglimit.receipt, p_amount bigint, p_at timestamptz)
+RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_step  bigint   := pglimit.micros(c.newest_at) - pglimit.micros(p_at);
-    v_slots bigint[] := c.slots;
+    v_slots bigint[] := ARRAY[pglimit.micros(c.newest_at), c.total] || c.slots; -- with the newest as slot 1
+    v_paid  bigint   := pglimit.micros(r.paid_at);
+    v_start bigint   := pglimit.micros(c.window_start);
+    v_last  integer  := cardinality(v_slots) / 2;
+    n       integer  := 0;
 BEGIN
-    FOR n IN 1 .. coalesce(cardinality(v_slots), 0) / 2 LOOP
-        v_slots[2 * n - 1] := v_slots[2 * n - 1] - v_step;
+    WHILE v_slots[2 * v_last - 1] < v_start LOOP
+        v_last := v_last - 1;
     END LOOP;
-    c.slots        := v_slots;
-    c.window_start := c.window_start - v_step * interval '1 microsecond';
-    c.newest_at    := p_at;
+    WHILE n < v_last AND v_slots[2 * n + 1] >= v_paid LOOP
+        n := n + 1;
+        v_slots[2 * n] := pglimit.wrapped(v_slots[2 * n] - p_amount);
+    END LOOP;
+    IF c.generation <> r.generation OR n = 0
+       OR NOT pglimit.in_same_slot(r.paid_at, pglimit.slot_at(v_slots, NULL, n), c.span)
+       OR pglimit.is_released(pglimit.slot_at(v_slots, NULL, n), c.span, p_at) THEN
+        RETURN c;
+    ELSIF c.count = p_amount THEN
+        RETURN pglimit.cleared(c);
+    END IF;
+
+    v_slots := v_slots[:2 * v_last];
+    IF pglimit.slot_total(v_slots, n) = coalesce(pglimit.slot_total(v_slots, n + 1), pglimit.wrapped(c.total - c.count)) THEN
+        v_slots := v_slots[:2 * n - 2] || v_slots[2 * n + 1:];
+    END IF;
+    c.count        := c.count - p_amount;
+    c.window_start := pglimit.slot_at(v_slots, NULL, cardinality(v_slots) / 2);
+    c.newest_at    := pglimit.slot_at(v_slots, NULL, 1);
+    c.total        := pglimit.slot_total(v_slots, 1);
+    c.slots        := v_slots[3:];
     RETURN c;
 END $$;
 
--- A counter that has admitted nothing: its window is long over.
-CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval, p_rolling boolean) RETURNS pglimit.counters
-LANGUAGE sql STABLE
-RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           CASE WHEN p_rolling THEN 0 END, CASE WHEN p_rolling THEN '{}'::bigint[] END)::pglimit.counters;
-$file$; END $migration$;
--- +goose StatementEnd
-
--- resets.sql
--- +goose StatementBegin
-DO $migration$ BEGIN EXECUTE $file$
--- Clearing counters.
-
--- Never waits: the reset of a counter that is in use stays for the next call.
--- These locks come out of order, so a call can meet its lock timeout and be resent.
-CREATE FUNCTION pglimit.apply_resets() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    r pglimit.resets;
-BEGIN
-    FOR r IN SELECT * FROM pglimit.resets ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED LOOP
-        PERFORM FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter) FOR UPDATE SKIP LOCKED;
-        IF FOUND THEN
-            DELETE FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter);
-        ELSIF EXISTS (SELECT FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) THEN
-            CONTINUE;
-        END IF;
-        DELETE FROM pglimit.resets WHERE id = r.id;
-    END LOOP;
-END $$;
-
--- Clears counters, which arrive in the order that decisions lock them in. Without
--- p_wait it only asks for that, as is right for a counter that someone holds.
-CREATE FUNCTION pglimit.reset_v1(p_lock_timeout text, p_keys text[], p_meters text[], p_wait boolean) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off
-SET jit = off AS $$
-BEGIN
-    PERFORM pglimit.begin_call(p_lock_timeout);
-    IF p_wait THEN
-        FOR n IN 1 .. cardinality(p_keys) LOOP
-            DELETE FROM pglimit.counters WHERE (key, meter) = (p_keys[n], p_meters[n]);
-        END LOOP;
-    ELSE
-        INSERT INTO pglimit.resets (key, meter) SELECT * FROM unnest(p_keys, p_meters);
-    END IF;
-END $$;
-
--- Only queues the resets, so an open transaction holds no counter.
-CREATE FUNCTION pglimit.reset_usage(key text DEFAULT NULL, policy text DEFAULT NULL, workspace text DEFAULT NULL) RETURNS integer
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET plan_cache_mode = force_custom_plan
-SET jit = off AS $$
-DECLARE
-    v_subject record := pglimit.read_subject(key, workspace);
-    v_policy  text   := CASE WHEN policy IS NOT NULL THEN (pglimit.read_policy(policy)).name END;
-    v_cleared integer;
-BEGIN
-    INSERT INTO pglimit.resets (key, meter)
-    SELECT c.key, c.meter FROM pglimit.live_counters c
-    WHERE (c.key = v_subject.key AND c.per = 'key'
-           OR v_subject.workspace = CASE c.per WHEN 'key' THEN c.workspace ELSE c.key END)
-      AND (v_policy IS NULL OR c.policy = v_policy);
-    GET DIAGNOSTICS v_cleared = ROW_COUNT;
-    IF v_cleared = 0 THEN
-        RAISE WARNING '% has no usage to reset', pglimit.subject_in_words(v_subject.key, v_subject.workspace)
-            USING HINT = 'Check the spelling, and look in pglimit.denials for the policy that denies it.';
-    END IF;
-    RETURN v_cleared;
-END $$;
-COMMENT ON FUNCTION pglimit.reset_usage IS 'Clears what a key has used, or a workspace with its keys and bursts, under one policy or all. Returns how many counters that is.';
-$file$; END $migration$;
--- +goose StatementEnd
-
--- upkeep.sql
--- +goose StatementBegin
-DO $migration$ BEGIN EXECUTE $file$
--- The denial log, and the sweep that keeps the limiter's tables bounded.
-
-CREATE FUNCTION pglimit.log_denials_v1(
-    p_minutes timestamptz[], p_keys text[], p_workspaces text[], p_policies text[], p_shadow boolean[], p_denied bigint[])
-RETURNS void
-LANGUAGE sql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '1s'
-BEGIN ATOMIC
-    SELECT set_config('synchronous_commit', 'off', true);
-    INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, shadow, denied)
-    SELECT * FROM unnest(p_minutes, p_keys, p_workspaces, p_policies, p_shadow, p_denied)
-    ORDER BY 1, 2, 3, 4, 5
-    ON CONFLICT (key, minute, policy, workspace, shadow) DO UPDATE SET denied = d.denied + excluded.denied;
-END;
-
--- Deletes the dead counters in 64 pages of the table, from p_page on, and returns
--- the page to go on from, or NULL at the end. Walking the pages needs no index on
--- a column that changes. A counter is kept for a while after its window, because
--- spend_v1 decides at a time that it read before it reached the row.
-CREATE FUNCTION pglimit.sweep_counters_v1(p_page bigint) RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off
-SET jit = off
-SET lock_timeout = '100ms' AS $$
-DECLARE
-    v_next   bigint      := p_page + 64;
-    v_from   tid         := format('(%s,0)', p_page);
-    v_to     tid         := format('(%s,0)', v_next);
-    v_before timestamptz := pglimit.clock() - interval '10 seconds';
-BEGIN
-    SET LOCAL synchronous_commit = off;
-    DELETE FROM pglimit.counters
-    WHERE ctid = ANY (ARRAY(
-        SELECT c.ctid FROM pglimit.counters c
-        WHERE c.ctid >= v_from AND c.ctid < v_to AND pglimit.is_released(c.newest_at, c.span, v_before)
-        FOR UPDATE SKIP LOCKED));
-    RETURN CASE WHEN v_next * current_setting('block_size')::integer < pg_relation_size('pglimit.counters') THEN v_next END;
-END $$;
-
--- Deletes a batch of old denials, and reports whether there may be more.
-CREATE FUNCTION pglimit.sweep_denials_v1() RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off
-SET jit = off
-SET lock_timeout = '100ms' AS $$
-DECLARE
-    v_before timestamptz := pglimit.clock() - interval '336 hours';
-BEGIN
-    SET LOCAL synchronous_commit = off;
-    DELETE FROM pglimit.denials
-    WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.denials WHERE minute < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
-    RETURN FOUND;
-END $$;
-$file$; END $migration$;
--- +goose StatementEnd
-
--- spend.sql
--- +goose StatementBegin
-DO $migration$ BEGIN EXECUTE $file$
--- The common decision: requests under one policy each, well within their limits.
---
--- A call takes its batch as parallel arrays. The first of them define its meters
--- (a meter is a policy for one app), and the others point into those by position.
--- Counters arrive once each, sorted by key and meter. Every call locks them in
--- that order, so calls do not deadlock.
---
--- The entry points pin their plans. A generic one spares planning each call,
--- and without enable_seqscan a plan made for an empty table would stay a scan.
-
--- Prepares a transaction that decides, and returns the suspended policies, or NULL.
-CREATE FUNCTION pglimit.begin_call(p_lock_timeout text) RETURNS text[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    v_setting   text;
-    v_suspended text[];
-    v_resets    boolean;
-BEGIN
-    -- As a SET clause, synchronous_commit would be undone before the commit.
-    v_setting := set_config('synchronous_commit', 'off', true);
-    v_setting := set_config('lock_timeout', p_lock_timeout, true);
-
-    SELECT ARRAY(SELECT name FROM pglimit.policies WHERE suspended), EXISTS (SELECT FROM pglimit.resets)
-    INTO v_suspended, v_resets;
-    IF v_resets THEN
-        PERFORM pglimit.apply_resets();
-    END IF;
-    RETURN nullif(v_suspended, '{}');
-END $$;
-
--- Spends from each counter whose whole cost fits, and returns those counters in
--- order. The rest belong to decide_v1.
-CREATE FUNCTION pglimit.spend_v1(
-    p_lock_timeout text,
+-- The fast path.
+CREATE FUNCTION pglimit.spend_rolling_v2(
+    p_lock_timeout text, p_clean_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_rolling boolean[], p_limits integer[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits integer[], p_costs bigint[])
-RETURNS TABLE (decided_at timestamptz, suspended text[],
-               spent_key text, spent_meter text, max_count integer, new_count bigint, opened_at timestamptz)
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
 BEGIN
-    suspended  := pglimit.begin_call(p_lock_timeout);
-    decided_at := pglimit.clock();
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
-        (key, meter, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots)
-    SELECT d.key, p_meters[d.m], d.workspace, p_spans[d.m], d.plan_limit, l.max_requests, decided_at, decided_at, d.cost,
-           CASE WHEN p_rolling[d.m] THEN d.cost END, CASE WHEN p_rolling[d.m] THEN '{}'::bigint[] END
-    FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs))
-         AS d (key, m, workspace, plan_limit, cost),
-         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace,
-                                p_policies[d.m], d.plan_limit, p_limits[d.m], decided_at) AS l
-    WHERE d.cost <= l.max_requests
+        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, slots)
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
+           v_now, v_now, d.cost, d.cost, '{}'
+    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
+                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
+    WHERE d.cost <= d.max_requests
     ON CONFLICT (key, meter) DO UPDATE
     SET padding      = NULL,
+        revision     = pglimit.next_revision(c.revision, v_call.horizon),
         workspace    = excluded.workspace,
         plan_limit   = excluded.plan_limit,
         max_requests = excluded.max_requests,
-        window_start = pglimit.next_window_start(c, decided_at),
-        newest_at    = pglimit.next_newest_at(c, decided_at),
-        count        = pglimit.used(c, decided_at) + excluded.count,
-        total        = c.total + excluded.count,
-        slots        = pglimit.next_slots(c, decided_at)
-    -- The clock was read before any wait for this row, so the row can be newer.
-    WHERE c.newest_at <= decided_at
-      AND pglimit.used(c, decided_at) + excluded.count <= excluded.max_requests
-    RETURNING decided_at, suspended, c.key, c.meter, c.max_requests, c.count, c.window_start;
+        window_start = pglimit.rolling_start(c, v_now),
+        newest_at    = v_now,
+        count        = pglimit.rolling_used(c, v_now) + excluded.count,
+        total        = pglimit.wrapped(coalesce(c.total, 0) + excluded.count),
+        slots        = pglimit.rolling_slots(c, v_now)
+    WHERE pglimit.suits_fast_path(c, v_now)
+      AND pglimit.rolling_used(c, v_now) + excluded.count <= excluded.max_requests
+    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter,
+              c.max_requests, c.max_requests - c.count, c.window_start + c.span, c.generation, c.total,
+              CASE WHEN pglimit.is_half_spent(c.count, c.max_requests) THEN pglimit.packed(c) END;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- token_bucket.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The token bucket. At newest_at it lacked count tokens, less credit.
+--
+-- Amounts below one token are counted in parts, and a token has as many parts as the
+-- window has microseconds. A limit of n then refills exactly n parts a microsecond,
+-- so nothing is rounded and nothing drifts. Products of parts need numeric.
+
+-- Under another limit than the policy's, the capacity changes in proportion.
+CREATE FUNCTION pglimit.scaled_capacity(p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE COST 1 AS $$
+BEGIN
+    RETURN least(greatest(div(p_policy_capacity::numeric * p_limit, p_policy_limit), least(p_limit, 1)), 1e15);
+END $$;
+
+CREATE FUNCTION pglimit.bucket_capacity(p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_policy_capacity IS NULL THEN p_limit
+            WHEN p_limit = p_policy_limit  THEN p_policy_capacity
+            ELSE pglimit.scaled_capacity(p_limit, p_policy_limit, p_policy_capacity) END;
+
+-- A higher limit refills at once, and a lower one from the next admitted request on.
+-- So a bucket is always full by the time that the sweep, which knows only the row, deletes it.
+CREATE FUNCTION pglimit.bucket_rate(c pglimit.counters, p_limit bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN greatest(c.max_requests, p_limit);
+
+-- The parts that have refilled by p_at, counted from the last whole token.
+CREATE FUNCTION pglimit.bucket_refill(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS numeric
+LANGUAGE sql STABLE
+RETURN pglimit.span_micros(p_at - c.newest_at)::numeric * pglimit.bucket_rate(c, p_limit) + coalesce(c.credit, 0);
+
+CREATE FUNCTION pglimit.bucket_used(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN c.count - least(div(pglimit.bucket_refill(c, p_limit, p_at), pglimit.span_micros(c.span)), c.count)::bigint;
+
+-- What has refilled of the next token. A full bucket refills no further.
+CREATE FUNCTION pglimit.bucket_credit(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN mod(least(pglimit.bucket_refill(c, p_limit, p_at), c.count::numeric * pglimit.span_micros(c.span)),
+           pglimit.span_micros(c.span))::bigint;
+
+-- A wait is at most ten years, which keeps any debt within the range of a timestamp.
+CREATE FUNCTION pglimit.bucket_falls_to(c pglimit.counters, p_limit bigint, p_keep bigint) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_rate  bigint  := pglimit.bucket_rate(c, p_limit);
+    v_parts numeric := (c.count - p_keep)::numeric * pglimit.span_micros(c.span) - c.credit;
+BEGIN
+    RETURN c.newest_at + pglimit.span_of(least(div(v_parts + v_rate - 1, v_rate), 315360000000000)::bigint);
+END $$;
+
+CREATE FUNCTION pglimit.bucket_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pglimit.with_state(c, t, c.span, p_at, p_at,
+        p_count    => pglimit.bucket_used(c, t.max_requests, p_at) + p_cost,
+        p_total    => pglimit.wrapped(coalesce(c.total, 0) + p_cost),
+        p_credit   => pglimit.bucket_credit(c, t.max_requests, p_at),
+        p_capacity => t.capacity);
+END $$;
+
+-- Tokens that have refilled cannot be given back as well, or the bucket could admit
+-- more than its capacity at once. What the bucket has lacked ever since the payment
+-- is at least what it lacks now less all later costs, and at least the payment
+-- less the refill since.
+CREATE FUNCTION pglimit.bucket_refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_token  numeric := pglimit.span_micros(c.span);
+    v_lack   numeric := c.count * v_token - pglimit.bucket_refill(c, t.max_requests, p_at);
+    v_refund numeric := least(p_amount * v_token, v_lack, greatest(
+        v_lack - pglimit.wrapped(c.total - r.total) * v_token,
+        r.cost * v_token - pglimit.span_micros(p_at - r.paid_at)::numeric * pglimit.bucket_rate(c, t.max_requests)));
+BEGIN
+    IF c.generation = r.generation AND v_refund > 0 THEN
+        c.count        := div(v_lack - v_refund + v_token - 1, v_token);
+        c.credit       := c.count * v_token - (v_lack - v_refund);
+        c.window_start := p_at;
+        c.newest_at    := p_at;
+    END IF;
+    RETURN c;
+END $$;
+
+-- The fast path.
+CREATE FUNCTION pglimit.spend_token_bucket_v2(
+    p_lock_timeout text, p_clean_version bigint,
+    -- for each meter
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    INSERT INTO pglimit.counters AS c
+        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, credit, capacity)
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
+           v_now, v_now, d.cost, d.cost, 0, its.capacity
+    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
+                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d,
+         LATERAL (SELECT pglimit.bucket_capacity(d.max_requests, p_limits[d.m], p_capacities[d.m])) AS its (capacity)
+    WHERE d.cost <= its.capacity
+    ON CONFLICT (key, meter) DO UPDATE
+    SET padding      = NULL,
+        revision     = pglimit.next_revision(c.revision, v_call.horizon),
+        workspace    = excluded.workspace,
+        plan_limit   = excluded.plan_limit,
+        max_requests = excluded.max_requests,
+        capacity     = excluded.capacity,
+        window_start = v_now,
+        newest_at    = v_now,
+        count        = pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count,
+        total        = pglimit.wrapped(coalesce(c.total, 0) + excluded.count),
+        credit       = pglimit.bucket_credit(c, excluded.max_requests, v_now)
+    WHERE pglimit.suits_fast_path(c, v_now)
+      AND (c.count + excluded.count <= excluded.capacity
+           OR pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count <= excluded.capacity)
+    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter, c.max_requests, c.capacity - c.count,
+              v_now + pglimit.span_of((pglimit.span_micros(c.span) - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
+              CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- concurrent.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The limit on work in progress. slots has a pair for each place: when its holder
+-- last renewed it, and who that is. A place that is not renewed ends one span later.
+
+CREATE FUNCTION pglimit.concurrent_capacity(p_limit bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN least(p_limit, 1000);
+
+-- The places that have not ended, apart from those of one holder.
+CREATE FUNCTION pglimit.other_places(c pglimit.counters, p_holder bigint, p_at timestamptz) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_cutoff bigint   := pglimit.micros(p_at - c.span);
+    v_slots  bigint[] := c.slots;
+    v_places bigint[] := '{}';
+BEGIN
+    FOR n IN 1 .. coalesce(cardinality(v_slots), 0) BY 2 LOOP
+        IF v_slots[n] > v_cutoff AND v_slots[n + 1] IS DISTINCT FROM p_holder THEN
+            v_places := array_append(v_places, v_slots[n]);
+            v_places := array_append(v_places, v_slots[n + 1]);
+        END IF;
+    END LOOP;
+    RETURN v_places;
+END $$;
+
+CREATE FUNCTION pglimit.concurrent_used(c pglimit.counters, p_at timestamptz) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN cardinality(pglimit.other_places(c, NULL, p_at)) / 2;
+END $$;
+
+-- Nobody knows when the work will end, so this is only a hint.
+CREATE FUNCTION pglimit.concurrent_falls_to(p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN p_at + interval '1 second';
+
+-- Gives the holder p_cost places as of now, in place of any that it has. So this also renews them.
+CREATE FUNCTION pglimit.concurrent_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_places bigint[] := pglimit.other_places(c, t.holder, p_at);
+BEGIN
+    FOR n IN 1 .. p_cost LOOP
+        v_places := v_places || ARRAY[pglimit.micros(p_at), t.holder];
+    END LOOP;
+    RETURN pglimit.with_state(c, t, c.span, p_at, p_at, cardinality(v_places) / 2, p_slots => v_places);
+END $$;
+
+CREATE FUNCTION pglimit.concurrent_refunded(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    c.slots := pglimit.other_places(c, t.holder, p_at);
+    c.count := cardinality(c.slots) / 2;
+    RETURN c;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- algorithms.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The five things that an algorithm defines, and what follows from them. A new
+-- algorithm adds a line to each of the five. internal/memory has the same in Go.
+
+-- The most that a counter may hold under a limit.
+CREATE FUNCTION pglimit.capacity(p_algorithm text, p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE p_algorithm
+    WHEN 'token_bucket' THEN pglimit.bucket_capacity(p_limit, p_policy_limit, p_policy_capacity)
+    WHEN 'concurrent'   THEN pglimit.concurrent_capacity(p_limit)
+    ELSE p_limit END;
+
+-- What the counter holds at p_at. Only the commonest algorithm is inlined, so that
+-- a call pays nothing to set up those that it does not use.
+CREATE FUNCTION pglimit.used_by_algorithm(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    CASE t.algorithm
+    WHEN 'rolling'      THEN RETURN pglimit.rolling_used(c, p_at);
+    WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, p_at);
+    WHEN 'concurrent'   THEN RETURN pglimit.concurrent_used(c, p_at);
+    END CASE;
+END $$;
+
+CREATE FUNCTION pglimit.used(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm WHEN 'fixed' THEN pglimit.fixed_used(c, p_at) ELSE pglimit.used_by_algorithm(c, t, p_at) END;
+
+-- When the counter, which holds more than p_keep now, will hold no more than that.
+CREATE FUNCTION pglimit.falls_to(c pglimit.counters, t pglimit.terms, p_keep bigint, p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm
+    WHEN 'fixed'        THEN pglimit.fixed_falls_to(c)
+    WHEN 'rolling'      THEN pglimit.rolling_falls_to(c, p_keep, p_at)
+    WHEN 'token_bucket' THEN pglimit.bucket_falls_to(c, t.max_requests, p_keep)
+    WHEN 'concurrent'   THEN pglimit.concurrent_falls_to(p_at) END;
+
+-- The counter after a cost above 0 is added to it, whether or not that fits.
+CREATE FUNCTION pglimit.charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm
+    WHEN 'fixed'        THEN pglimit.fixed_charged(c, t, p_cost, p_at)
+    WHEN 'rolling'      THEN pglimit.rolling_charged(c, t, p_cost, p_at)
+    WHEN 'token_bucket' THEN pglimit.bucket_charged(c, t, p_cost, p_at)
+    WHEN 'concurrent'   THEN pglimit.concurrent_charged(c, t, p_cost, p_at) END;
+
+-- The counter after it gives back p_amount of a payment, as far as that still counts.
+CREATE FUNCTION pglimit.refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm
+    WHEN 'fixed'        THEN pglimit.fixed_refunded(c, t, r, p_amount, p_at)
+    WHEN 'rolling'      THEN pglimit.rolling_refunded(c, r, p_amount, p_at)
+    WHEN 'token_bucket' THEN pglimit.bucket_refunded(c, t, r, p_amount, p_at)
+    WHEN 'concurrent'   THEN pglimit.concurrent_refunded(c, t, p_at) END;
+
+-- When what remains next rises. With nothing to wait for, that is one window away.
+CREATE FUNCTION pglimit.resets_at(c pglimit.counters, t pglimit.terms, p_used bigint, p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE WHEN p_used = 0 THEN p_at + t.span
+            ELSE pglimit.falls_to(c, t, greatest(least(p_used, t.capacity) - 1, 0), p_at) END;
+
+-- The terms of the counter's last request, as far as the row keeps them.
+CREATE FUNCTION pglimit.stored_terms(c pglimit.counters) RETURNS pglimit.terms
+LANGUAGE sql STABLE
+RETURN ROW(split_part(c.meter, '/', 3), c.span, NULL, c.max_requests, coalesce(c.capacity, c.max_requests),
+           c.workspace, c.plan_limit, NULL)::pglimit.terms;
+
+-- Whether the counter's window is over and it holds nothing, as a blank one would.
+CREATE FUNCTION pglimit.is_expired(c pglimit.counters, p_at timestamptz) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pglimit.is_released(c.newest_at, c.span, p_at) AND pglimit.used(c, pglimit.stored_terms(c), p_at) = 0;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- bursts.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- A burst is a fixed window of its own. It is open from its first request, and then
+-- stays closed for one window of its policy, which is the rest of its span.
+
+CREATE FUNCTION pglimit.burst_is_closed(burst pglimit.counters, p_policy_span interval, p_at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pglimit.is_released(burst.window_start, burst.span - p_policy_span, p_at)
+       AND NOT pglimit.is_released(burst.window_start, burst.span, p_at);
+
+-- What a key under the terms t can draw from the burst.
+CREATE FUNCTION pglimit.burst_left(burst pglimit.counters, t pglimit.terms, p_factor integer, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN CASE WHEN pglimit.burst_is_closed(burst, t.span, p_at) THEN 0
+            ELSE (p_factor - 1) * t.max_requests - pglimit.fixed_used(burst, p_at) END;
+
+-- A burst belongs to no one key, so its row keeps no limit and no workspace.
+CREATE FUNCTION pglimit.burst_terms(burst pglimit.counters) RETURNS pglimit.terms
+LANGUAGE sql STABLE
+RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL)::pglimit.terms;
+
+-- The positions, in order, of the bursts whose keys could run out in this batch.
+-- Leaving the others unlocked keeps a workspace's keys out of each other's way.
+CREATE FUNCTION pglimit.needed_bursts(
+    p_counters pglimit.counters[], p_terms pglimit.terms[], p_counter_of integer[], p_burst_of integer[], p_costs bigint[])
+RETURNS integer[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT DISTINCT d.burst
+        FROM (SELECT d.*, sum(greatest(d.cost, 1)) OVER (PARTITION BY d.counter) AS demand
+              FROM unnest(p_counter_of, p_burst_of, p_costs) WITH ORDINALITY AS d (counter, burst, cost, item)) AS d
+        WHERE d.burst > 0 AND (p_counters[d.counter]).count + d.demand > (p_terms[d.item]).max_requests
+        ORDER BY d.burst);
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -701,66 +1443,110 @@ $file$; END $migration$;
 -- locks.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- How decide_v1 takes counters from the table, and puts them back.
+-- How decide_v2 and adjust_v2 take counters from the table, and put them back.
 
--- The stored state of each given counter, or the given blank if it has none.
-CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[]) RETURNS pglimit.counters[]
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION pglimit.blank_counters(p_meters text[], p_spans interval[], p_keys text[], p_meter_of integer[])
+RETURNS pglimit.counters[]
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN ARRAY(SELECT coalesce((SELECT c FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
-                 FROM unnest(p_blanks) AS b);
+    RETURN ARRAY(SELECT pglimit.blank_counter(d.key, p_meters[d.m], p_spans[d.m])
+                 FROM (SELECT unnest(p_keys), unnest(p_meter_of)) AS d (key, m));
 END $$;
 
--- Locks one counter without waiting, or returns NULL if someone else holds it.
-CREATE FUNCTION pglimit.try_lock_counter(p_blank pglimit.counters) RETURNS pglimit.counters
+-- The stored state of each given counter, or the given blank if it has none. A counter
+-- that can move back into its row comes with revision 0.
+CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[], p_horizon bigint) RETURNS pglimit.counters[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) THEN c
+                                     ELSE pglimit.read_spilled(c, c.xmin, p_horizon) END
+                         FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
+        FROM unnest(p_blanks) AS b);
+END $$;
+
+-- Locks one counter without waiting, and creates it if it is missing.
+CREATE FUNCTION pglimit.try_lock_counter(p_blank pglimit.counters) RETURNS boolean
 LANGUAGE plpgsql
 SET lock_timeout = '1ms' AS $$
-DECLARE
-    v_counter pglimit.counters;
 BEGIN
-    SELECT * INTO v_counter FROM pglimit.counters c
-    WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter) FOR NO KEY UPDATE SKIP LOCKED;
+    PERFORM FROM pglimit.counters c WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter) FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
-        RETURN v_counter;
+        RETURN true;
     ELSIF EXISTS (SELECT FROM pglimit.counters c WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter)) THEN
-        RETURN NULL;
+        RETURN false;
     END IF;
 
-    -- A row whose insert is not committed cannot be seen, and so not skipped.
+    -- A row whose insert is not committed cannot be seen, and so cannot be skipped.
     BEGIN
         INSERT INTO pglimit.counters VALUES (p_blank.*) ON CONFLICT DO NOTHING;
-        RETURN CASE WHEN FOUND THEN p_blank END;
+        RETURN FOUND;
     EXCEPTION WHEN lock_not_available THEN
-        RETURN NULL;
+        RETURN false;
     END;
+END $$;
+
+-- The transaction that last locked a counter, or 0 if its row is not committed. One
+-- that stays the same holds the counter. One that keeps changing is mere contention.
+CREATE FUNCTION pglimit.locker(p_key text, p_meter text) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c WHERE (c.key, c.meter) = (p_key, p_meter)), 0);
 END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
---   skip  does the same, but gives NULL for a counter that someone else holds
+--   skip  does the same, but gives NULL for a counter that someone else has locked
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text) RETURNS pglimit.counters[]
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call) RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
+DECLARE
+    v_counters pglimit.counters[];
+    v_skipped  integer[] := '{}';
+    n          integer;
 BEGIN
-    IF p_mode = 'skip' THEN
-        LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
-        RETURN ARRAY(SELECT pglimit.try_lock_counter(b) FROM unnest(p_blanks) AS b);
-    ELSIF p_mode = 'wait' THEN
+    -- At a stricter level, the read below could miss what the lock's last holder appended.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE serialization_failure USING MESSAGE = 'pglimit decides only at the isolation level read committed';
+    END IF;
+
+    IF p_mode = 'wait' THEN
         INSERT INTO pglimit.counters AS c SELECT * FROM unnest(p_blanks)
         ON CONFLICT (key, meter) DO UPDATE SET count = c.count WHERE false;
+    ELSIF p_mode = 'skip' THEN
+        LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
+        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i WHERE NOT pglimit.try_lock_counter(p_blanks[i]));
     END IF;
-    RETURN pglimit.read_counters(p_blanks);
+
+    v_counters := pglimit.read_counters(p_blanks, p_call.horizon);
+    FOREACH n IN ARRAY v_skipped LOOP
+        v_counters[n] := NULL;
+    END LOOP;
+    IF p_call.has_resets THEN
+        RETURN pglimit.apply_resets(v_counters, p_mode <> 'peek', p_call.horizon);
+    END IF;
+    RETURN v_counters;
 END $$;
 
 -- Stores the counters that changed. Each of their rows exists, and is locked.
-CREATE FUNCTION pglimit.write_counters(p_counters pglimit.counters[], p_changed boolean[]) RETURNS void
+CREATE FUNCTION pglimit.write_counters(p_counters pglimit.counters[], p_changed boolean[], p_horizon bigint) RETURNS void
 LANGUAGE plpgsql
 SET enable_hashjoin = off
 SET enable_mergejoin = off AS $$
 BEGIN
+    IF p_horizon <> 0 THEN
+        p_changed := pglimit.append_spilled(p_counters, p_changed);
+        IF NOT true = ANY (p_changed) THEN
+            RETURN;
+        END IF;
+    END IF;
+
     UPDATE pglimit.counters c
-    SET (padding, workspace, plan_limit, max_requests, window_start, newest_at, count, total, slots)
-      = (NULL, n.workspace, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots)
+    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation)
+      = (NULL, n.workspace, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
+         n.credit, n.capacity, n.generation),
+        revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
+                        ELSE nextval('pglimit.counter_revisions') END
     FROM unnest(p_counters) WITH ORDINALITY AS n
     WHERE p_changed[n.ordinality] AND (c.key, c.meter) = (n.key, n.meter);
 END $$;
@@ -770,124 +1556,288 @@ $file$; END $migration$;
 -- decide.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Any decision: several policies, the edge of a limit, a burst, a peek.
--- Lock the counters, then the bursts, only then read the clock, walk the
--- requests, and write what was spent. The arrays work as in spend_v1.
-
--- A burst is a fixed window that outlasts its policy's by the time for which it
--- is open. This is what a key with p_limit can draw from it at p_at.
-CREATE FUNCTION pglimit.burst_left(
-    burst pglimit.counters, p_policy_span interval, p_factor integer, p_limit integer, p_at timestamptz) RETURNS bigint
-LANGUAGE sql STABLE
-RETURN CASE WHEN NOT pglimit.is_released(burst.window_start, burst.span, p_at)
-                 AND pglimit.is_released(burst.window_start, burst.span - p_policy_span, p_at) THEN 0
-            ELSE (p_factor - 1)::bigint * p_limit - pglimit.used(burst, p_at) END;
-
--- What one limit says of a cost. burst is NULL if there is none to draw on.
---   fits   the counter holds it
---   burst  the counter does not, but the workspace's burst does
---   over   neither does
---   never  the cost is above the limit
-CREATE FUNCTION pglimit.verdict(
-    c pglimit.counters, burst pglimit.counters, p_factor integer, p_limit integer, p_cost bigint, p_at timestamptz) RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN p_cost > p_limit THEN 'never'
-            WHEN pglimit.used(c, p_at) + p_cost <= p_limit THEN 'fits'
-            WHEN burst.key IS NULL THEN 'over'
-            WHEN p_cost <= pglimit.burst_left(burst, c.span, p_factor, p_limit, p_at) THEN 'burst'
-            ELSE 'over' END;
-
--- When a cost that does not fit will, as if there were no burst.
-CREATE FUNCTION pglimit.wait_ends_at(c pglimit.counters, p_limit integer, p_cost bigint, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN CASE WHEN p_cost > p_limit THEN p_at + c.span ELSE pglimit.falls_to(c, p_limit - p_cost) END;
-
--- Until when time alone changes nothing about a limit: it frees something then,
--- or the next burst can open.
-CREATE FUNCTION pglimit.stands_until(c pglimit.counters, burst pglimit.counters, p_limit integer, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN least(pglimit.resets_at(c, p_limit, p_at),
-             CASE WHEN NOT pglimit.is_released(burst.window_start, burst.span, p_at) THEN burst.window_start + burst.span END);
-
--- The positions, in order, of the bursts whose keys could run out in this batch.
--- Leaving the others unlocked keeps a workspace's keys out of each other's way.
-CREATE FUNCTION pglimit.needed_bursts(
-    p_counters pglimit.counters[], p_counter_of integer[], p_burst_of integer[], p_costs bigint[], p_limits integer[])
-RETURNS integer[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT DISTINCT d.burst
-        FROM (SELECT d.*, sum(d.cost) OVER (PARTITION BY d.counter) AS demand
-              FROM unnest(p_counter_of, p_burst_of, p_costs, p_limits) AS d (counter, burst, cost, max_requests)) AS d
-        WHERE d.burst > 0 AND (p_counters[d.counter]).count + d.demand > d.max_requests
-        ORDER BY d.burst);
-END $$;
+-- The general path, which takes any decision: several policies, the edge of a limit,
+-- a burst, a spilled counter, a peek. It locks the counters and then the bursts, only
+-- then reads the clock, walks through the requests, and writes what was spent.
 
 -- Decides requests one after another, each all or nothing. A request is a run of
--- charges, one for each of its policies, and each charge gets a row. Where someone
--- else holds one of a request's counters, its verdicts are "busy" and nothing is
--- decided. p_mode is as for take_counters.
-CREATE FUNCTION pglimit.decide_v1(
-    p_lock_timeout text,
+-- items, one for each of its policies, and each item gets a numbered row with a verdict:
+--   fits   the counter holds the cost
+--   burst  the counter does not, but the workspace's burst does
+--   over   neither does
+--   never  the cost is above the capacity
+--   busy   someone else has locked one of the request's counters, so nothing is decided
+-- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
+CREATE FUNCTION pglimit.decide_v2(
+    p_lock_timeout text, p_clean_version bigint, p_mode text,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_rolling boolean[], p_limits integer[],
-    p_shadow boolean[], p_burst_factors integer[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
+    p_algorithms text[], p_lockouts interval[], p_shadow boolean[], p_burst_factors integer[],
     -- for each counter, of which the last p_bursts are bursts
     p_keys text[], p_meter_of integer[], p_bursts integer,
-    -- for each charge; a burst of 0 is none
-    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits integer[], p_costs bigint[],
-    -- for each request, its last charge
-    p_ends integer[],
-    p_mode text)
-RETURNS TABLE (decided_at timestamptz, suspended text[],
-               verdict text, max_count integer, remaining bigint, resets_at timestamptz, stands_until timestamptz)
+    -- for each item; a burst of 0 is none
+    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
+    -- for each request, its last item
+    p_ends integer[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[],
+               item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
+               generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_own      integer   := cardinality(p_keys) - p_bursts;
-    v_changed  boolean[] := array_fill(false, ARRAY[cardinality(p_keys)]);
-    v_first    integer   := 1;
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_counters pglimit.counters[] := pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of);
+    v_own      integer            := cardinality(p_keys) - p_bursts;
+    v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
+    v_first    integer            := 1;
     v_last     integer;
-    v_counters pglimit.counters[];
     v_taken    pglimit.counters[];
     v_needed   integer[];
-    v_limits   integer[];
+    v_terms    pglimit.terms[];
     v_verdicts text[];
-    v_busy     boolean;
+    v_used     bigint[];
+    v_busy     integer; -- the position of a counter that was skipped
     v_admitted boolean;
+    t          pglimit.terms;
     c          pglimit.counters;
     burst      pglimit.counters;
-    k          integer; -- c's position
-    b          integer; -- burst's
-    m          integer; -- their policy's meter
+    k          integer; -- the position of c
+    b          integer; -- the position of burst
 BEGIN
-    suspended := pglimit.begin_call(p_lock_timeout);
+    version   := v_call.version;
+    suspended := v_call.suspended;
 
     -- Lock.
-    v_counters := ARRAY(SELECT pglimit.blank_counter(d.key, p_meters[d.meter], p_spans[d.meter], p_rolling[d.meter])
-                        FROM (SELECT unnest(p_keys), unnest(p_meter_of)) AS d (key, meter));
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode) || v_counters[v_own + 1:];
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
     decided_at := pglimit.clock();
-    v_limits   := ARRAY(
-        SELECT l.max_requests
-        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits)) AS d (counter, workspace, plan_limit),
-             LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, meter),
-             pglimit.limit_in_force(CASE WHEN p_per_key[its.meter] THEN its.key END, d.workspace,
-                                    p_policies[its.meter], d.plan_limit, p_limits[its.meter], decided_at) AS l);
+    v_terms    := ARRAY(
+        SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
+                   pglimit.capacity(p_algorithms[its.m], l.max_requests, p_limits[its.m], p_capacities[its.m]),
+                   d.workspace, d.plan_limit, d.holder)::pglimit.terms
+        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders))
+             AS d (counter, workspace, plan_limit, holder),
+             LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
+             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
+                                    p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
     IF p_bursts > 0 THEN
-        v_needed := pglimit.needed_bursts(v_counters, p_counter_of, p_burst_of, p_costs, v_limits);
+        v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
+        IF v_needed <> '{}' THEN
+            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call);
+            FOR n IN 1 .. cardinality(v_needed) LOOP
+                v_counters[v_needed[n]] := v_taken[n];
+            END LOOP;
+            decided_at := pglimit.clock();
+        END IF;
     END IF;
-    IF v_needed <> '{}' THEN
-        v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode);
-        FOR n IN 1 .. cardinality(v_needed) LOOP
-            v_counters[v_needed[n]] := v_taken[n];
+
+    FOREACH v_last IN ARRAY p_ends LOOP
+        -- Judge. Only a shadow may say "over" or "never" of an admitted request.
+        v_busy     := NULL;
+        v_admitted := true;
+        FOR i IN v_first .. v_last LOOP
+            k := p_counter_of[i];
+            c := v_counters[k];
+            t := v_terms[i];
+            IF c.newest_at > decided_at THEN
+                c := pglimit.rewound(c, decided_at);
+                v_counters[k] := c;
+                v_changed[k]  := true;
+            END IF;
+            v_used[i] := pglimit.used(c, t, decided_at);
+            IF v_used[i] + greatest(p_costs[i], 1) <= t.capacity AND c.key IS NOT NULL THEN
+                v_verdicts[i] := 'fits';
+                CONTINUE;
+            END IF;
+
+            b := p_burst_of[i];
+            IF c.key IS NULL THEN
+                v_busy := k;
+            ELSIF greatest(p_costs[i], 1) > t.capacity THEN
+                v_verdicts[i] := 'never';
+            ELSIF b = 0 THEN
+                v_verdicts[i] := 'over';
+            ELSIF (v_counters[b]).key IS NULL THEN
+                v_busy := b;
+            ELSE
+                IF (v_counters[b]).newest_at > decided_at THEN
+                    v_counters[b] := pglimit.rewound(v_counters[b], decided_at);
+                    v_changed[b]  := true;
+                END IF;
+                v_verdicts[i] := CASE WHEN greatest(p_costs[i], 1) <= pglimit.burst_left(v_counters[b], t, p_burst_factors[p_meter_of[k]], decided_at)
+                                      THEN 'burst' ELSE 'over' END;
+            END IF;
+            v_admitted := v_admitted AND v_busy IS NULL
+                AND (v_verdicts[i] = 'burst' OR p_shadow[p_meter_of[k]] OR (p_policies[p_meter_of[k]] = ANY (suspended)) IS TRUE);
         END LOOP;
-        decided_at := pglimit.clock();
+
+        FOR i IN v_first .. v_last LOOP
+            item := i;
+            IF v_busy IS NOT NULL THEN
+                verdict := 'busy';
+                locker  := pglimit.locker(p_keys[v_busy], p_meters[p_meter_of[v_busy]]);
+                RETURN NEXT;
+                CONTINUE;
+            END IF;
+            k       := p_counter_of[i];
+            c       := v_counters[k];
+            t       := v_terms[i];
+            verdict := v_verdicts[i];
+
+            -- Spend.
+            IF verdict = 'fits' AND v_admitted AND p_mode <> 'peek' AND p_costs[i] > 0 THEN
+                c             := pglimit.charged(c, t, p_costs[i], decided_at);
+                v_counters[k] := c;
+                v_changed[k]  := true;
+                v_used[i]     := v_used[i] + p_costs[i];
+            END IF;
+
+            -- Describe. A wait is worked out as if there were no burst.
+            max_count   := t.max_requests;
+            remaining   := t.capacity - v_used[i];
+            generation  := c.generation;
+            total       := c.total;
+            spilled     := NOT pglimit.is_in_place(c.revision);
+            state       := CASE WHEN NOT v_admitted OR verdict <> 'fits' OR pglimit.is_half_spent(v_used[i], t.capacity)
+                                THEN pglimit.packed(c) END;
+            burst_state := NULL;
+            IF verdict = 'fits' OR (verdict = 'burst' AND v_admitted) THEN
+                resets_at := pglimit.resets_at(c, t, v_used[i], decided_at);
+            ELSIF verdict = 'never' THEN
+                resets_at := decided_at + t.span;
+            ELSE
+                resets_at := pglimit.falls_to(c, t, t.capacity - greatest(p_costs[i], 1), decided_at);
+            END IF;
+
+            -- Spend from the burst, and describe it.
+            IF verdict IN ('burst', 'over') AND p_burst_of[i] > 0 THEN
+                b     := p_burst_of[i];
+                burst := v_counters[b];
+                IF verdict = 'burst' AND v_admitted THEN
+                    IF p_mode <> 'peek' AND p_costs[i] > 0 THEN
+                        burst         := pglimit.fixed_charged(burst, pglimit.burst_terms(burst), p_costs[i], decided_at);
+                        v_counters[b] := burst;
+                        v_changed[b]  := true;
+                    END IF;
+                    remaining  := pglimit.burst_left(burst, t, p_burst_factors[p_meter_of[k]], decided_at);
+                    generation := burst.generation;
+                END IF;
+                burst_state := pglimit.packed(burst);
+            END IF;
+            RETURN NEXT;
+        END LOOP;
+        v_first := v_last + 1;
+    END LOOP;
+
+    IF p_mode <> 'peek' AND true = ANY (v_changed) THEN
+        PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
     END IF;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- adjust.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Changes to counters that are never refused: settling a reservation, renewing its
+-- places, and Limiter.Reset. The arrays work as in decide_v2.
+
+-- The counter after a reservation's true cost has replaced its estimate. The count
+-- stops at a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF p_cost < r.cost THEN
+        RETURN pglimit.refunded(c, t, r, r.cost - p_cost, p_at);
+    ELSIF c.count >= 1e18::bigint AND pglimit.used(c, t, p_at) >= 1e18::bigint THEN
+        RETURN c;
+    END IF;
+    RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
+END $$;
+
+-- The fast path for settling. It leaves out a counter that is missing or has spilled.
+CREATE FUNCTION pglimit.settle_v2(
+    p_lock_timeout text, p_clean_version bigint,
+    -- for each meter
+    p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
+    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[])
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET enable_hashjoin = off
+SET enable_mergejoin = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    UPDATE pglimit.counters c
+    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation) = (
+            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at,
+                   (n).count, (n).total, (n).slots, (n).credit, (n).capacity, (n).generation
+            FROM (SELECT pglimit.settled(c,
+                      ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
+                          d.workspace, d.plan_limit, p_holders[d.i]),
+                      ROW(p_paid[d.i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
+                      d.cost, v_now)
+                  OFFSET 0) AS once (n)),
+        padding  = NULL,
+        revision = pglimit.next_revision(c.revision, v_call.horizon)
+    FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
+                 unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
+    WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+    RETURNING v_now, v_call.version, v_call.suspended, d.i,
+              CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
+END $$;
+
+-- Carries out requests one after another, and returns a numbered row for each item.
+-- An item's action is "settle", "renew" or "reset". If its request was skipped because
+-- of a lock, the row has a locker. A skipped reset is queued instead.
+CREATE FUNCTION pglimit.adjust_v2(
+    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    -- for each meter
+    p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
+    -- for each counter, with the bursts last
+    p_keys text[], p_meter_of integer[],
+    -- for each item; its burst is 0 unless that paid
+    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
+    p_costs bigint[], p_holders bigint[],
+    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
+    -- for each request, its last item
+    p_ends integer[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[], locker bigint)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
+    v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
+    v_first    integer            := 1;
+    v_last     integer;
+    t          pglimit.terms;
+    r          pglimit.receipt;
+    c          pglimit.counters;
+    k          integer; -- the position of c
+    m          integer;
+BEGIN
+    decided_at := pglimit.clock();
+    version    := v_call.version;
+    suspended  := v_call.suspended;
     FOR n IN 1 .. cardinality(v_counters) LOOP
         IF (v_counters[n]).newest_at > decided_at THEN
             v_counters[n] := pglimit.rewound(v_counters[n], decided_at);
@@ -896,65 +1846,386 @@ BEGIN
     END LOOP;
 
     FOREACH v_last IN ARRAY p_ends LOOP
-        -- Judge: only a shadow may say "over" or "never" of an admitted request.
-        v_busy     := false;
-        v_admitted := true;
-        FOR i IN v_first .. v_last LOOP
-            k := p_counter_of[i];  b     := p_burst_of[i];  m := p_meter_of[k];
-            c := v_counters[k];    burst := v_counters[b];
-            v_verdicts[i] := pglimit.verdict(c, burst, p_burst_factors[m], v_limits[i], p_costs[i], decided_at);
-            IF v_verdicts[i] <> 'fits' THEN
-                v_busy     := v_busy OR c.key IS NULL OR (b > 0 AND burst.key IS NULL);
-                v_admitted := v_admitted AND (v_verdicts[i] = 'burst' OR p_shadow[m] OR (p_policies[m] = ANY (suspended)) IS TRUE);
-            END IF;
-        END LOOP;
+        locker := NULL;
+        IF p_mode = 'skip' AND p_actions[v_first] <> 'reset' THEN
+            locker := (SELECT pglimit.locker(p_keys[n], p_meters[p_meter_of[n]])
+                       FROM unnest(p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) AS n
+                       WHERE n > 0 AND (v_counters[n]).key IS NULL LIMIT 1);
+        END IF;
 
         FOR i IN v_first .. v_last LOOP
-            k := p_counter_of[i];  b     := p_burst_of[i];
-            c := v_counters[k];    burst := v_counters[b];
-            verdict   := CASE WHEN v_busy THEN 'busy' ELSE v_verdicts[i] END;
-            max_count := v_limits[i];
-
-            -- Spend.
-            IF NOT v_admitted OR p_mode = 'peek' THEN
+            item  := i;
+            state := NULL;
+            k     := p_counter_of[i];
+            m     := p_meter_of[k];
+            IF locker IS NOT NULL THEN
                 NULL;
-            ELSIF verdict = 'fits' THEN
-                c.workspace    := p_workspaces[i];
-                c.plan_limit   := p_plan_limits[i];
-                c.max_requests := max_count;
-                c              := pglimit.charged(c, decided_at, p_costs[i]);
-                v_counters[k]  := c;
-                v_changed[k]   := true;
-            ELSIF verdict = 'burst' THEN
-                burst         := pglimit.charged(burst, decided_at, p_costs[i]);
-                v_counters[b] := burst;
-                v_changed[b]  := true;
-            END IF;
+            ELSIF (v_counters[k]).key IS NULL THEN
+                INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
+            ELSE
+                t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
+                         p_workspaces[i], p_plan_limits[i], p_holders[i]);
+                r := ROW(p_paid[i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
-            -- Describe.
-            IF verdict = 'burst' AND v_admitted THEN
-                remaining := pglimit.burst_left(burst, c.span, p_burst_factors[p_meter_of[k]], max_count, decided_at);
-            ELSE
-                remaining := max_count - pglimit.used(c, decided_at);
-            END IF;
-            IF verdict = 'fits' OR (verdict = 'burst' AND v_admitted) THEN
-                resets_at := pglimit.resets_at(c, max_count, decided_at);
-            ELSE
-                resets_at := pglimit.wait_ends_at(c, max_count, p_costs[i], decided_at);
-            END IF;
-            IF v_admitted THEN
-                stands_until := NULL;
-            ELSE
-                stands_until := pglimit.stands_until(c, burst, max_count, decided_at);
+                -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
+                IF p_burst_of[i] > 0 THEN
+                    c := v_counters[p_burst_of[i]];
+                    IF p_costs[i] < r.cost OR NOT pglimit.burst_is_closed(c, t.span, decided_at) THEN
+                        k := p_burst_of[i];
+                        t := pglimit.burst_terms(c);
+                    END IF;
+                END IF;
+
+                c := v_counters[k];
+                CASE p_actions[i]
+                WHEN 'settle' THEN c := pglimit.settled(c, t, r, p_costs[i], decided_at);
+                WHEN 'renew'  THEN c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
+                WHEN 'reset'  THEN c := pglimit.cleared(c);
+                END CASE;
+                v_counters[k] := c;
+                v_changed[k]  := true;
+
+                c     := v_counters[p_counter_of[i]];
+                state := CASE WHEN c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i]) THEN pglimit.packed(c) END;
             END IF;
             RETURN NEXT;
         END LOOP;
         v_first := v_last + 1;
     END LOOP;
 
-    IF p_mode <> 'peek' AND true = ANY (v_changed) THEN
-        PERFORM pglimit.write_counters(v_counters, v_changed);
+    PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- resets.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Clearing counters from SQL.
+--
+-- reset_usage only adds rows to the table resets, so an open transaction of support's
+-- locks no counter. Once it has committed, a decision carries out the resets of its
+-- own counters first, and the sweep carries out the rest.
+
+CREATE FUNCTION pglimit.reset_usage(key text DEFAULT NULL, policy text DEFAULT NULL, workspace text DEFAULT NULL) RETURNS integer
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET enable_hashjoin = off
+SET enable_mergejoin = off
+SET jit = off AS $$
+DECLARE
+    v_subject record := pglimit.read_subject(key, workspace);
+    v_policy  text   := CASE WHEN policy IS NOT NULL THEN (pglimit.read_policy(policy)).name END;
+    v_keys    text[];
+    v_meters  text[];
+BEGIN
+    -- The counters are listed first, because the view reads the table that the insert fills.
+    SELECT array_agg(c.key), array_agg(c.meter) INTO v_keys, v_meters
+    FROM (SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.key AND c.per = 'key'
+          UNION ALL
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.workspace = v_subject.workspace AND c.per = 'key'
+          UNION ALL
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key') AS c
+    WHERE v_policy IS NULL OR c.policy = v_policy;
+
+    IF v_keys IS NULL THEN
+        RAISE WARNING '% has no usage to reset', pglimit.subject_in_words(v_subject.key, v_subject.workspace)
+            USING HINT = 'Check the spelling, and look in pglimit.denials for the policy that denies it.';
+        RETURN 0;
     END IF;
+    INSERT INTO pglimit.resets (key, meter) SELECT * FROM unnest(v_keys, v_meters);
+    RETURN cardinality(v_keys);
+END $$;
+COMMENT ON FUNCTION pglimit.reset_usage IS 'Clears what a key has used, or a workspace with its keys and bursts, under one policy or all. Returns how many counters that is.';
+
+-- A new version tells the limiters to look for resets.
+CREATE FUNCTION pglimit.announce_resets() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pglimit.current_change();
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
+
+-- The counters after their pending resets. With p_store they are locked, and the resets are carried out.
+CREATE FUNCTION pglimit.apply_resets(p_counters pglimit.counters[], p_store boolean, p_horizon bigint) RETURNS pglimit.counters[]
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_cleared boolean[] := array_fill(false, ARRAY[cardinality(p_counters)]);
+    v_ids     bigint[];
+    v_reset   record;
+BEGIN
+    FOR v_reset IN
+        SELECT c.ordinality AS n, r.id
+        FROM unnest(p_counters) WITH ORDINALITY AS c,
+             LATERAL (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter) OFFSET 0) AS r
+    LOOP
+        p_counters[v_reset.n] := pglimit.cleared(p_counters[v_reset.n]);
+        v_cleared[v_reset.n]  := true;
+        v_ids                 := array_append(v_ids, v_reset.id);
+    END LOOP;
+
+    IF p_store AND v_ids IS NOT NULL THEN
+        DELETE FROM pglimit.resets WHERE id = ANY (v_ids);
+        PERFORM pglimit.write_counters(p_counters, v_cleared, p_horizon);
+    END IF;
+    RETURN p_counters;
+END $$;
+
+-- Carries out a batch of the resets after p_after, and returns the last id that it saw,
+-- or NULL at the end. It waits for no lock: the reset of a counter that is in use stays.
+CREATE FUNCTION pglimit.sweep_resets(p_after bigint) RETURNS bigint
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_resets pglimit.resets[] := ARRAY(SELECT r FROM pglimit.resets r WHERE r.id > p_after ORDER BY r.id LIMIT 200 FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF v_resets = '{}' THEN
+        RETURN NULL;
+    END IF;
+    DELETE FROM pglimit.counters
+    WHERE ctid = ANY (ARRAY(
+        SELECT c.ctid FROM unnest(v_resets) AS r,
+             LATERAL (SELECT c.ctid FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter) FOR UPDATE SKIP LOCKED) AS c));
+    DELETE FROM pglimit.resets
+    WHERE id = ANY (ARRAY(
+        SELECT r.id FROM unnest(v_resets) AS r
+        WHERE (SELECT true FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) IS NULL));
+    RETURN (v_resets[cardinality(v_resets)]).id;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- denials.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The denial log, which each instance gathers in memory and adds to the table.
+
+CREATE FUNCTION pglimit.log_denials_v2(
+    p_lock_timeout text, p_minutes timestamptz[], p_keys text[], p_workspaces text[], p_policies text[], p_apps text[],
+    p_shadow boolean[], p_limits bigint[], p_denied bigint[], OUT written integer)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true), set_config('lock_timeout', p_lock_timeout, true);
+    INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, app, shadow, max_requests, denied)
+    SELECT * FROM unnest(p_minutes, p_keys, p_workspaces, p_policies, p_apps, p_shadow, p_limits, p_denied)
+    ORDER BY 1, 2, 3, 4, 5, 6
+    ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE
+    SET denied = d.denied + excluded.denied, max_requests = excluded.max_requests;
+    GET DIAGNOSTICS written = ROW_COUNT;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- sweep.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The sweep, which keeps the limiter's tables bounded. No decision depends on it.
+--
+-- Each function takes one short step from a position, and returns the next position,
+-- or NULL at the end. Walking a table's pages needs no index on a column that changes.
+-- A row is left alone until the horizon has passed it. Vacuum could not free it sooner,
+-- and a counter that was deleted and made again would leave more versions to walk.
+
+CREATE FUNCTION pglimit.page_start(p_page bigint) RETURNS tid
+LANGUAGE sql STABLE
+RETURN format('(%s,0)', p_page)::tid;
+
+CREATE FUNCTION pglimit.pages(p_table regclass) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN pg_relation_size(p_table) / current_setting('block_size')::integer;
+
+-- A counter stays for a while after it expires, because the fast path decides at a
+-- time that it read before it reached the row.
+CREATE FUNCTION pglimit.sweep_counters(p_page bigint, p_horizon bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_next   bigint      := p_page + 32;
+    v_from   tid         := pglimit.page_start(p_page);
+    v_to     tid         := pglimit.page_start(v_next);
+    v_before timestamptz := pglimit.clock() - interval '10 seconds';
+    v_locked tid[];
+BEGIN
+    v_locked := ARRAY(
+        SELECT c.ctid FROM pglimit.counters c
+        WHERE c.ctid >= v_from AND c.ctid < v_to
+          AND pglimit.is_released(c.newest_at, c.span, v_before) AND pglimit.is_before_horizon(c.xmin, p_horizon)
+        FOR UPDATE SKIP LOCKED);
+
+    -- Only a statement that starts after the lock is sure to see a spilled counter's newest state.
+    IF v_locked <> '{}' THEN
+        DELETE FROM pglimit.counters
+        WHERE ctid = ANY (ARRAY(
+            SELECT row_id FROM pglimit.current_counters WHERE row_id = ANY (v_locked) AND pglimit.is_expired(counter, v_before)));
+    END IF;
+    RETURN CASE WHEN v_next < pglimit.pages('pglimit.counters') THEN v_next END;
+END $$;
+
+-- Deletes the appended states that are not their counter's newest.
+CREATE FUNCTION pglimit.sweep_versions(p_page bigint, p_horizon bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_next bigint := p_page + 32;
+    v_from tid    := pglimit.page_start(p_page);
+    v_to   tid    := pglimit.page_start(v_next);
+BEGIN
+    DELETE FROM pglimit.counter_versions
+    WHERE ctid = ANY (ARRAY(
+        SELECT unnest(CASE WHEN (SELECT (c.counter).revision FROM pglimit.current_counters c
+                                 WHERE (c.key, c.meter) = (v.key, v.meter)) = v.newest
+                           THEN v.rows[2:] ELSE v.rows END)
+        FROM (SELECT key, meter, max(revision) AS newest, array_agg(ctid ORDER BY revision DESC) AS rows
+              FROM pglimit.counter_versions
+              WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon)
+              GROUP BY key, meter) AS v));
+    RETURN CASE WHEN v_next < pglimit.pages('pglimit.counter_versions') THEN v_next END;
+END $$;
+
+CREATE FUNCTION pglimit.sweep_denials() RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_before timestamptz := pglimit.clock() - interval '336 hours';
+BEGIN
+    DELETE FROM pglimit.denials
+    WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.denials WHERE minute < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    RETURN CASE WHEN FOUND THEN 0 END;
+END $$;
+
+-- Takes one step of a pass, and returns where to go on. A pass begins with the stage
+-- "start", and ends with "done". It ends at once, as "taken", if any instance has
+-- taken a step within p_pause, so that all of them together do the work of one.
+CREATE FUNCTION pglimit.sweep_v2(p_stage text, p_position bigint, p_pause interval, OUT stage text, OUT next_position bigint, OUT pages bigint)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET enable_sort = off
+SET jit = off
+SET lock_timeout = '10ms' AS $$
+DECLARE
+    v_stages  text[] := '{start,resets,counters,versions,denials,done}';
+    v_now     bigint := pglimit.micros(clock_timestamp());
+    v_horizon bigint := coalesce(pg_sequence_last_value('pglimit.horizon'), 0);
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    pages := 0;
+    CASE p_stage
+    WHEN 'start' THEN
+        -- The lock's first key spells "pgli" in ASCII.
+        IF NOT pg_try_advisory_xact_lock(1885826153, 1)
+           OR abs(v_now - coalesce(pg_sequence_last_value('pglimit.swept_at'), 0)) < pglimit.span_micros(p_pause) THEN
+            SELECT 'taken', 0 INTO stage, next_position;
+            RETURN;
+        END IF;
+        PERFORM pglimit.measure_horizon();
+        pages := pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.counter_versions');
+    WHEN 'resets'   THEN next_position := pglimit.sweep_resets(p_position);
+    WHEN 'counters' THEN next_position := pglimit.sweep_counters(p_position, v_horizon);
+    WHEN 'versions' THEN next_position := pglimit.sweep_versions(p_position, v_horizon);
+    WHEN 'denials'  THEN next_position := pglimit.sweep_denials();
+    END CASE;
+
+    PERFORM setval('pglimit.swept_at', v_now);
+    stage         := CASE WHEN next_position IS NULL THEN v_stages[array_position(v_stages, p_stage) + 1] ELSE p_stage END;
+    next_position := coalesce(next_position, 0);
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- versions.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- How each instance keeps its copy of the overrides, for use in an outage.
+--
+-- Every reply carries the version of the last committed change. When that moves, the
+-- instance reads what has changed, in the background.
+
+-- A change gets its version as it commits, under a lock that lasts only for the commit.
+-- So versions are in commit order, and open transactions do not wait for each other.
+CREATE FUNCTION pglimit.number_change() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+BEGIN
+    -- The lock's first key spells "pgli" in ASCII.
+    PERFORM pg_advisory_xact_lock(1885826153, 2);
+    UPDATE pglimit.changes SET version = nextval('pglimit.change_versions') WHERE id = NEW.id;
+    RETURN NULL;
+END $$;
+
+CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
+DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
+
+-- The version is read first, so every reset up to it is either pending or carried out.
+CREATE FUNCTION pglimit.read_version_v2(
+    p_lock_timeout text, OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL);
+BEGIN
+    decided_at := pglimit.clock();
+    version    := v_call.version;
+    suspended  := v_call.suspended;
+    has_resets := EXISTS (SELECT FROM pglimit.resets);
+END $$;
+
+-- A page of the overrides of some policies: either those of 0, or the others.
+CREATE FUNCTION pglimit.read_overrides_v2(p_lock_timeout text, p_policies text[], p_zeros boolean, p_after bigint, p_rows integer)
+RETURNS TABLE (id bigint, key text, workspace text, policy text, temporary boolean, max_requests bigint, expires_at timestamptz)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET enable_sort = off
+SET jit = off AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+BEGIN
+    PERFORM set_config('lock_timeout', p_lock_timeout, true);
+    RETURN QUERY
+    SELECT o.id, o.key, o.workspace, o.policy, o.expires_at IS NOT NULL, o.max_requests, o.expires_at
+    FROM pglimit.overrides o
+    WHERE o.id > p_after AND o.policy = ANY (p_policies) AND (o.max_requests = 0) = p_zeros
+      AND (o.expires_at IS NULL OR o.expires_at > v_now)
+    ORDER BY o.id LIMIT p_rows;
+END $$;
+
+-- The standing and the temporary override of each subject and policy that has changed
+-- after p_version, with no limit where there is none. It reads p_rows steps of the
+-- history at most, and "steps" says how many that was.
+CREATE FUNCTION pglimit.read_changes_v2(p_lock_timeout text, p_policies text[], p_version bigint, p_rows integer)
+RETURNS TABLE (steps bigint, key text, workspace text, policy text, temporary boolean, max_requests bigint, expires_at timestamptz)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET jit = off AS $$
+BEGIN
+    PERFORM set_config('lock_timeout', p_lock_timeout, true);
+    RETURN QUERY
+    WITH changed AS (
+        SELECT h.key, h.workspace, h.policy
+        FROM pglimit.changes c JOIN pglimit.override_history h ON h.change_id = c.id
+        WHERE c.version > p_version AND h.policy = ANY (p_policies)
+        LIMIT p_rows
+    )
+    SELECT (SELECT count(*) FROM changed), s.key, s.workspace, s.policy, kind.temporary, o.max_requests, o.expires_at
+    FROM (SELECT DISTINCT * FROM changed) AS s
+    CROSS JOIN (VALUES (true), (false)) AS kind (temporary)
+    LEFT JOIN LATERAL (
+        SELECT o.max_requests, o.expires_at FROM pglimit.overrides o WHERE o.key = s.key AND o.policy = s.policy
+        UNION ALL
+        SELECT o.max_requests, o.expires_at FROM pglimit.overrides o WHERE o.workspace = s.workspace AND o.policy = s.policy
+    ) AS o ON (o.expires_at IS NOT NULL) = kind.temporary;
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -1360,28 +2631,39 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- What callers have used.
 
--- Counters as the next decision finds them: within their window, rewound if the
--- clock has stepped back, and with no reset waiting.
+-- Counters as the next decision finds them: not expired, rewound if the clock has
+-- stepped back, and with no reset pending.
 CREATE VIEW pglimit.live_counters AS
-SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.app, m.window_seconds, clock.now,
-       CASE WHEN c.newest_at > clock.now THEN pglimit.rewound(c, clock.now) ELSE c END AS counter
-FROM pglimit.clock() AS clock (now), pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-WHERE NOT pglimit.is_released(c.newest_at, c.span, clock.now)
+SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app, m.window_seconds, clock.now,
+       CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
+FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
+WHERE NOT pglimit.is_expired(c.counter, clock.now)
   AND NOT EXISTS (SELECT FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter));
 COMMENT ON VIEW pglimit.live_counters IS 'The limiter''s own state. Read the view usage instead.';
 
--- The union, unlike a CASE, lets a search by key or workspace reach the primary key.
+-- What a live counter shows under the limit in force. burst is NULL if none has opened.
+CREATE FUNCTION pglimit.counter_usage(
+    c pglimit.counters, burst pglimit.counters, p pglimit.policies, p_limit bigint, p_at timestamptz,
+    OUT used bigint, OUT remaining bigint, OUT burst_remaining bigint, OUT resets_at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t pglimit.terms := pglimit.stored_terms(c);
+BEGIN
+    t.max_requests := p_limit;
+    t.capacity     := pglimit.capacity(t.algorithm, p_limit, p.max_requests, p.capacity);
+    used           := pglimit.used(c, t, p_at);
+    remaining      := greatest(t.capacity - used, 0);
+    resets_at      := pglimit.resets_at(c, t, used, p_at);
+    IF p.burst_factor > 1 AND c.workspace IS NOT NULL THEN
+        burst           := coalesce(burst, pglimit.blank_counter(NULL, NULL, c.span));
+        burst_remaining := greatest(pglimit.burst_left(burst, t, p.burst_factor, p_at), 0);
+    END IF;
+END $$;
+
+-- The union, unlike a CASE, lets a search by key or workspace use an index.
 CREATE VIEW pglimit.usage AS
-SELECT c.key, c.workspace, c.policy, c.app,
-       pglimit.used(c.counter, c.now)                                  AS used,
-       l.max_requests,
-       greatest(l.max_requests - pglimit.used(c.counter, c.now), 0)    AS remaining,
-       CASE WHEN p.burst_factor > 1 AND c.workspace IS NOT NULL THEN greatest(pglimit.burst_left(
-           coalesce(burst.counter, pglimit.blank_counter(NULL, NULL, (c.counter).span, false)),
-           (c.counter).span, p.burst_factor, l.max_requests, c.now), 0) END AS burst_remaining,
-       pglimit.resets_at(c.counter, l.max_requests, c.now)             AS resets_at,
-       c.window_seconds, l.source, l.override_id,
-       NOT (p.shadow OR p.suspended)                                   AS enforced
+SELECT c.key, c.workspace, c.policy, c.app, u.used, l.max_requests, u.remaining, u.burst_remaining, u.resets_at,
+       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR p.suspended) AS enforced
 FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'key'
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
@@ -1392,16 +2674,17 @@ LEFT JOIN LATERAL (
     SELECT b.counter FROM pglimit.live_counters b
     WHERE p.burst_factor > 1 AND b.key = c.workspace AND b.per = 'burst' AND b.policy = c.policy AND b.app IS NOT DISTINCT FROM c.app
     ORDER BY (b.counter).newest_at DESC LIMIT 1
-) AS burst ON true;
+) AS burst ON true
+CROSS JOIN pglimit.counter_usage(c.counter, burst.counter, p, l.max_requests, c.now) AS u;
 
 COMMENT ON VIEW   pglimit.usage                 IS 'One row for each window that is open now. A caller with no row has its whole limit left.';
 COMMENT ON COLUMN pglimit.usage.key             IS 'The API key''s ID, or NULL where a whole workspace is counted together.';
 COMMENT ON COLUMN pglimit.usage.workspace       IS 'The workspace, as of the last admitted request.';
 COMMENT ON COLUMN pglimit.usage.policy          IS 'A name from pglimit.policies.';
 COMMENT ON COLUMN pglimit.usage.app             IS 'The app, if the policy counts each by itself.';
-COMMENT ON COLUMN pglimit.usage.used            IS 'The cost of the requests that the window holds.';
+COMMENT ON COLUMN pglimit.usage.used            IS 'The cost that the window holds, the tokens that the bucket lacks, or the places in use.';
 COMMENT ON COLUMN pglimit.usage.max_requests    IS 'The limit in force.';
-COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit.';
+COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit, or what the token bucket holds.';
 COMMENT ON COLUMN pglimit.usage.burst_remaining IS 'What the key can draw from its workspace''s burst on top of that, or NULL if it has none.';
 COMMENT ON COLUMN pglimit.usage.resets_at       IS 'When remaining next rises.';
 COMMENT ON COLUMN pglimit.usage.window_seconds  IS 'The length of the window.';
@@ -2254,6 +3537,7 @@ BEGIN
     DROP FUNCTION pglimit.current_limit;
     DROP FUNCTION pglimit.last_workspace;
     DROP VIEW pglimit.usage;
+    DROP FUNCTION pglimit.counter_usage;
     DROP VIEW pglimit.live_counters;
     DROP FUNCTION pglimit.undo;
     DROP FUNCTION pglimit.undo_step;
@@ -2278,49 +3562,184 @@ BEGIN
     DROP FUNCTION pglimit.blank_characters;
     DROP FUNCTION pglimit.invisible_characters;
     DROP FUNCTION pglimit.highest_limit;
-    DROP FUNCTION pglimit.decide_v1;
-    DROP FUNCTION pglimit.needed_bursts;
-    DROP FUNCTION pglimit.stands_until;
-    DROP FUNCTION pglimit.wait_ends_at;
-    DROP FUNCTION pglimit.verdict;
-    DROP FUNCTION pglimit.burst_left;
+    DROP FUNCTION pglimit.read_changes_v2;
+    DROP FUNCTION pglimit.read_overrides_v2;
+    DROP FUNCTION pglimit.read_version_v2;
+    DROP TRIGGER number ON pglimit.changes;
+    DROP FUNCTION pglimit.number_change;
+    DROP FUNCTION pglimit.sweep_v2;
+    DROP FUNCTION pglimit.sweep_denials;
+    DROP FUNCTION pglimit.sweep_versions;
+    DROP FUNCTION pglimit.sweep_counters;
+    DROP FUNCTION pglimit.pages;
+    DROP FUNCTION pglimit.page_start;
+    DROP FUNCTION pglimit.log_denials_v2;
+    DROP FUNCTION pglimit.sweep_resets;
+    DROP FUNCTION pglimit.apply_resets;
+    DROP TRIGGER announce ON pglimit.resets;
+    DROP FUNCTION pglimit.announce_resets;
+    DROP FUNCTION pglimit.reset_usage;
+    DROP FUNCTION pglimit.adjust_v2;
+    DROP FUNCTION pglimit.settle_v2;
+    DROP FUNCTION pglimit.settled;
+    DROP FUNCTION pglimit.decide_v2;
     DROP FUNCTION pglimit.write_counters;
     DROP FUNCTION pglimit.take_counters;
+    DROP FUNCTION pglimit.locker;
     DROP FUNCTION pglimit.try_lock_counter;
     DROP FUNCTION pglimit.read_counters;
-    DROP FUNCTION pglimit.spend_v1;
-    DROP FUNCTION pglimit.begin_call;
-    DROP FUNCTION pglimit.sweep_denials_v1;
-    DROP FUNCTION pglimit.sweep_counters_v1;
-    DROP FUNCTION pglimit.log_denials_v1;
-    DROP FUNCTION pglimit.reset_usage;
-    DROP FUNCTION pglimit.reset_v1;
-    DROP FUNCTION pglimit.apply_resets;
-    DROP FUNCTION pglimit.blank_counter;
-    DROP FUNCTION pglimit.rewound;
+    DROP FUNCTION pglimit.blank_counters;
+    DROP FUNCTION pglimit.needed_bursts;
+    DROP FUNCTION pglimit.burst_terms;
+    DROP FUNCTION pglimit.burst_left;
+    DROP FUNCTION pglimit.burst_is_closed;
+    DROP FUNCTION pglimit.is_expired;
+    DROP FUNCTION pglimit.stored_terms;
     DROP FUNCTION pglimit.resets_at;
-    DROP FUNCTION pglimit.falls_to;
+    DROP FUNCTION pglimit.refunded;
     DROP FUNCTION pglimit.charged;
-    DROP FUNCTION pglimit.next_slots;
-    DROP FUNCTION pglimit.next_newest_at;
-    DROP FUNCTION pglimit.next_window_start;
+    DROP FUNCTION pglimit.falls_to;
+    DROP FUNCTION pglimit.used;
+    DROP FUNCTION pglimit.used_by_algorithm;
+    DROP FUNCTION pglimit.capacity;
+    DROP FUNCTION pglimit.concurrent_refunded;
+    DROP FUNCTION pglimit.concurrent_charged;
+    DROP FUNCTION pglimit.concurrent_falls_to;
+    DROP FUNCTION pglimit.concurrent_used;
+    DROP FUNCTION pglimit.other_places;
+    DROP FUNCTION pglimit.concurrent_capacity;
+    DROP FUNCTION pglimit.spend_token_bucket_v2;
+    DROP FUNCTION pglimit.bucket_refunded;
+    DROP FUNCTION pglimit.bucket_charged;
+    DROP FUNCTION pglimit.bucket_falls_to;
+    DROP FUNCTION pglimit.bucket_credit;
+    DROP FUNCTION pglimit.bucket_used;
+    DROP FUNCTION pglimit.bucket_refill;
+    DROP FUNCTION pglimit.bucket_rate;
+    DROP FUNCTION pglimit.bucket_capacity;
+    DROP FUNCTION pglimit.scaled_capacity;
+    DROP FUNCTION pglimit.spend_rolling_v2;
+    DROP FUNCTION pglimit.rolling_refunded;
+    DROP FUNCTION pglimit.rolling_charged;
+    DROP FUNCTION pglimit.rolling_slots;
+    DROP FUNCTION pglimit.rolling_start;
     DROP FUNCTION pglimit.pushed_slots;
     DROP FUNCTION pglimit.oldest_slot_at;
-    DROP FUNCTION pglimit.in_same_slot;
-    DROP FUNCTION pglimit.used;
+    DROP FUNCTION pglimit.rolling_falls_to;
+    DROP FUNCTION pglimit.rolling_used;
     DROP FUNCTION pglimit.oldest_slot;
+    DROP FUNCTION pglimit.in_same_slot;
     DROP FUNCTION pglimit.slot_total;
     DROP FUNCTION pglimit.slot_at;
-    DROP FUNCTION pglimit.is_released;
-    DROP FUNCTION pglimit.micros;
+    DROP FUNCTION pglimit.spend_fixed_v2;
+    DROP FUNCTION pglimit.fixed_refunded;
+    DROP FUNCTION pglimit.fixed_charged;
+    DROP FUNCTION pglimit.fixed_span;
+    DROP FUNCTION pglimit.fixed_start;
+    DROP FUNCTION pglimit.fixed_falls_to;
+    DROP FUNCTION pglimit.fixed_used;
+    DROP FUNCTION pglimit.costs_without_resets;
+    DROP FUNCTION pglimit.suits_fast_path;
+    DROP FUNCTION pglimit.batch_rows;
+    DROP TYPE pglimit.spent;
+    DROP FUNCTION pglimit.begin_call;
+    DROP TYPE pglimit.call;
+    DROP FUNCTION pglimit.append_spilled;
+    DROP FUNCTION pglimit.read_spilled;
+    DROP VIEW pglimit.current_counters;
+    DROP FUNCTION pglimit.newest_version;
+    DROP FUNCTION pglimit.next_revision;
+    DROP FUNCTION pglimit.is_spilled;
+    DROP FUNCTION pglimit.is_in_place;
+    DROP FUNCTION pglimit.is_before_horizon;
+    DROP FUNCTION pglimit.measure_horizon;
+    DROP FUNCTION pglimit.is_half_spent;
+    DROP FUNCTION pglimit.packed;
+    DROP FUNCTION pglimit.rewound;
+    DROP FUNCTION pglimit.wrapped;
+    DROP FUNCTION pglimit.with_state;
+    DROP FUNCTION pglimit.cleared;
+    DROP FUNCTION pglimit.blank_counter;
+    DROP FUNCTION pglimit.new_generation;
     DROP FUNCTION pglimit.parse_meter;
+    DROP TYPE pglimit.receipt;
+    DROP TYPE pglimit.terms;
     DROP FUNCTION pglimit.limit_in_force;
-    DROP FUNCTION pglimit.declare_v1;
+    DROP TRIGGER check_policy ON pglimit.policies;
+    DROP FUNCTION pglimit.check_policy;
+    DROP FUNCTION pglimit.show_policy;
+    DROP FUNCTION pglimit.declare_v2;
+    DROP FUNCTION pglimit.definition;
+    DROP FUNCTION pglimit.is_released;
+    DROP FUNCTION pglimit.span_of;
+    DROP FUNCTION pglimit.span_micros;
+    DROP FUNCTION pglimit.micros;
 
     -- tables.down.sql
     EXECUTE $file$
 -- Undoes tables.up.sql and tables.first.sql. It runs with the tables locked, after the
 -- current functions, views and triggers are dropped and before the released ones are created.
+-- A limit that the released columns cannot hold becomes the highest that they can.
+
+ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
+COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
+
+ALTER TABLE pglimit.override_history
+    DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,
+    ALTER COLUMN new_max_requests TYPE integer USING CASE WHEN new_max_requests > 2147483647 THEN 2147483647 ELSE new_max_requests END;
+
+ALTER TABLE pglimit.overrides
+    DROP COLUMN plan, DROP COLUMN at_least,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    RESET (vacuum_truncate);
+
+DROP TABLE pglimit.declarations;
+
+DELETE FROM pglimit.policies WHERE algorithm NOT IN ('fixed', 'rolling');
+ALTER TABLE pglimit.policies
+    DROP COLUMN capacity, DROP COLUMN lockout_seconds, DROP COLUMN period, DROP COLUMN unit,
+    DROP COLUMN conflicts_with, DROP COLUMN suspended_until,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    ALTER COLUMN window_seconds SET NOT NULL,
+    ADD CONSTRAINT policies_algorithm_check CHECK (algorithm IN ('fixed', 'rolling')),
+    RESET (vacuum_truncate);
+COMMENT ON TABLE  pglimit.policies           IS 'The limits that the code declares, as of the instance that started last. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.algorithm IS 'fixed: the window opens on the first request. rolling: any span of that length counts.';
+
+DROP TABLE pglimit.quota_periods;
+DROP SEQUENCE pglimit.horizon, pglimit.swept_at;
+DROP INDEX pglimit.resets_of_counter, pglimit.counters_of_workspace;
+
+UPDATE pglimit.counters c
+SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots)
+  = (v.workspace, v.span, v.plan_limit, v.max_requests, v.window_start, v.newest_at, v.count, v.total, v.slots)
+FROM (SELECT DISTINCT ON (key, meter) * FROM pglimit.counter_versions ORDER BY key, meter, revision DESC) AS v
+WHERE (c.key, c.meter) = (v.key, v.meter) AND c.revision > 100 AND v.revision > c.revision;
+DROP TABLE pglimit.counter_versions;
+
+DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
+UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
+ALTER TABLE pglimit.counters
+    DROP COLUMN revision, DROP COLUMN credit, DROP COLUMN capacity, DROP COLUMN generation,
+    ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    RESET (vacuum_truncate, autovacuum_vacuum_scale_factor, autovacuum_vacuum_cost_limit);
+COMMENT ON COLUMN pglimit.counters.span      IS 'The window''s length, with no days in it, so that summer time cannot stretch it.';
+COMMENT ON COLUMN pglimit.counters.newest_at IS 'The time of the newest slot. The row is dead one span later.';
+COMMENT ON COLUMN pglimit.counters.total     IS 'Rolling only: all that this row has admitted.';
+COMMENT ON COLUMN pglimit.counters.slots     IS 'Rolling only: for each slot but the newest, newest first, its time in microseconds and the total then.';
+
+WITH by_app AS (
+    DELETE FROM pglimit.denials WHERE app <> '' RETURNING *
+)
+INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, shadow, denied)
+SELECT minute, key, workspace, policy, shadow, sum(denied) FROM by_app GROUP BY 1, 2, 3, 4, 5
+ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE SET denied = d.denied + excluded.denied;
+DROP INDEX pglimit.denials_of_workspace;
+ALTER TABLE pglimit.denials
+    DROP COLUMN app, DROP COLUMN max_requests,
+    ADD PRIMARY KEY (key, minute, policy, workspace, shadow);
 $file$;
 EXCEPTION WHEN dependent_objects_still_exist OR feature_not_supported THEN
     GET STACKED DIAGNOSTICS v_detail = PG_EXCEPTION_DETAIL;

@@ -2,6 +2,7 @@ package pglimit
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -21,6 +22,11 @@ type Config struct {
 	// there is one, [DefaultPolicy]: 600 a minute in a fixed window.
 	Policies []Policy
 
+	// Namespace keeps this service's policies apart from those of another service or stage
+	// on the same database, which knows each of them as "namespace.name". It has the form
+	// of a [Policy.Name], and is empty unless set.
+	Namespace string
+
 	// FailureMode applies while the database fails. It is [FailLocal] unless set.
 	FailureMode FailureMode
 
@@ -33,13 +39,19 @@ type Config struct {
 	Linger time.Duration
 
 	// SweepInterval is the time between two deletions of expired rows, at least
-	// 10 ms. It is 30 s unless set. A negative value leaves sweeping to other
-	// instances; no decision depends on it.
+	// 10 ms. It is 30 s unless set, and instances take turns. A negative value
+	// leaves sweeping to the others; no decision depends on it.
 	SweepInterval time.Duration
 
 	// Logger hears of each change of state, and never of a key. It is
 	// [slog.Default] unless set.
 	Logger *slog.Logger
+
+	// OnDecision, if set, hears each decision of [Limiter.Allow], [Limiter.Wait] and
+	// [Limiter.Reserve], for logs and traces. A request that [FailRefuse] refuses comes as a
+	// degraded denial with no policy. It runs on the caller's goroutine, so a hook that is
+	// slow or panics harms only its own request.
+	OnDecision func(ctx context.Context, r Request, d Decision)
 }
 
 func (c Config) withDefaults() Config {
@@ -59,6 +71,8 @@ func (c Config) withDefaults() Config {
 
 func (c Config) validate() error {
 	switch {
+	case c.Namespace != "" && !policyName.MatchString(c.Namespace):
+		return fmt.Errorf("pglimit: Config.Namespace is %q, must be empty or %s", c.Namespace, nameRule)
 	case c.FailureMode > FailRefuse:
 		return fmt.Errorf("pglimit: Config.FailureMode is %d, must be FailLocal, FailAdmit or FailRefuse", c.FailureMode)
 	case c.Timeout < minTimeout || c.Timeout > maxTimeout:

@@ -1,6 +1,12 @@
 package pglimit
 
-import "time"
+import (
+	"cmp"
+	"math"
+	"time"
+
+	"github.com/pglimit/pglimit/internal/core"
+)
 
 // A Decision is the answer to a [Request]. It describes the limit that binds:
 // if the request is admitted, the one with the least remaining, and if it is
@@ -17,7 +23,8 @@ type Decision struct {
 	// Limit is the limit in force for this caller, after overrides.
 	Limit int
 
-	// Remaining is what is left of Limit after this request. It is never negative.
+	// Remaining is what is left of Limit after this request, or what a token bucket
+	// holds. It is never negative.
 	Remaining int
 
 	// Window is the policy's window.
@@ -32,11 +39,11 @@ type Decision struct {
 	ResetAfter time.Duration
 
 	// RetryAfter is 0 unless the request is denied. Then it is ResetAfter rounded
-	// up to whole seconds: at least one, and at most Window.
+	// up to whole seconds. It is at most Window, but for a lock-out or a token bucket.
 	RetryAfter time.Duration
 
 	// NeverFits marks a denial that waiting cannot cure, because the cost is
-	// above the limit. RetryAfter is then the whole window.
+	// above the limit, or a bucket's capacity. RetryAfter is then the whole window.
 	NeverFits bool
 
 	// Burst reports that the workspace's burst paid for the request. Remaining
@@ -49,4 +56,87 @@ type Decision struct {
 
 	// Degraded reports that the [FailureMode] decided, not the database.
 	Degraded bool
+}
+
+// A State describes one of a request's enforced policies. Its fields are as in a [Decision].
+type State struct {
+	Policy           string
+	Limit, Remaining int
+	Window           time.Duration
+	Reset            time.Time
+	ResetAfter       time.Duration
+}
+
+func (l *Limiter) stateOf(it *core.Item, result *core.Result, o *core.Outcome) State {
+	s := State{
+		Policy: l.policyOf(it).Name, Limit: toInt(result.Limit), Remaining: toInt(result.Remaining), Window: it.Policy.Window,
+		Reset: result.Reset.UTC(), ResetAfter: result.Reset.Sub(o.At),
+	}
+	if result.Verdict == core.FromBurst && o.Admitted {
+		s.Remaining = 0
+	}
+	return s
+}
+
+// toInt is for amounts, which a caller never sees below 0.
+func toInt(n int64) int { return int(min(max(n, 0), math.MaxInt)) }
+
+// conclude turns an outcome into a decision, and fills states unless that is nil. It also
+// returns the position of the item that binds, or -1 if none is enforced.
+func (l *Limiter) conclude(r *core.Request, o *core.Outcome, d *Decision, states *[]State) (binding int) {
+	d.Allowed, binding = o.Admitted, -1
+	if states != nil {
+		*states = (*states)[:0]
+	}
+	for i := range o.Results {
+		result := &o.Results[i]
+		if result.Shadow {
+			if result.Verdict.Denies() && d.ShadowDenied == "" {
+				d.ShadowDenied = l.policyOf(&r.Items[i]).Name
+			}
+			continue
+		}
+		if states != nil {
+			*states = append(*states, l.stateOf(&r.Items[i], result, o))
+		}
+		if (o.Admitted || result.Verdict != core.Fits) && (binding < 0 || bindsBefore(result, &o.Results[binding], o.Admitted)) {
+			binding = i
+		}
+	}
+	if binding < 0 {
+		return binding
+	}
+
+	result := &o.Results[binding]
+	s := l.stateOf(&r.Items[binding], result, o)
+	d.Policy, d.Limit, d.Remaining, d.Window, d.Reset, d.ResetAfter = s.Policy, s.Limit, s.Remaining, s.Window, s.Reset, s.ResetAfter
+	switch {
+	case !d.Allowed:
+		d.NeverFits = result.Verdict == core.Never
+		d.RetryAfter = (d.ResetAfter + time.Second - 1) / time.Second * time.Second
+	case result.Verdict == core.FromBurst:
+		d.Burst, d.BurstRemaining = true, toInt(result.Remaining)
+	}
+	return binding
+}
+
+// bindsBefore reports whether a leaves an admitted caller less than b does, or keeps a
+// denied one out for longer. What can never fit waits longest.
+func bindsBefore(a, b *core.Result, admitted bool) bool {
+	if admitted {
+		aOwn, aBurst := left(a)
+		bOwn, bBurst := left(b)
+		return cmp.Or(cmp.Compare(aOwn, bOwn), cmp.Compare(aBurst, bBurst), cmp.Compare(b.Reset, a.Reset)) < 0
+	}
+	if never := a.Verdict == core.Never; never != (b.Verdict == core.Never) {
+		return never
+	}
+	return a.Reset > b.Reset
+}
+
+func left(r *core.Result) (own, burst int64) {
+	if r.Verdict == core.FromBurst {
+		return 0, r.Remaining
+	}
+	return r.Remaining, 0
 }

@@ -83,7 +83,7 @@ func TestAnUncommittedCounterDegradesItsKeyAlone(t *testing.T) {
 	t.Parallel()
 	db := testdb.New(t)
 	limiter := startWith(t, db, pglimit.Config{Timeout: 2 * time.Second, Policies: []pglimit.Policy{perMinute(3)}})
-	hold(t, db, "INSERT INTO pglimit.counters SELECT (pglimit.blank_counter('held', 'default/key/fixed/60/', '60 s', false)).*")
+	hold(t, db, "INSERT INTO pglimit.counters SELECT (pglimit.blank_counter('held', 'default/key/fixed/60/', '60 s')).*")
 
 	equal(t, "the held key", degraded(t, limiter, 1, pglimit.Request{Key: "held"}), 1)
 	for _, key := range []string{"a", "b", "c", "d", "e", "f"} {

@@ -29,20 +29,20 @@ func TestAWrongConfigNamesTheFieldAndItsBound(t *testing.T) {
 	burst := pglimit.Burst{Factor: 2, For: time.Second}
 
 	for want, config := range map[string]pglimit.Config{
-		"Timeout is -1s, must be from 10ms to 1m0s":      {Timeout: -time.Second},
-		"Linger is 1s, must be from 0 to half":           {Linger: time.Second},
-		"SweepInterval is 30ns, must be at least 10ms":   {SweepInterval: 30},
-		"Config.FailureMode is 9":                        {FailureMode: 9},
-		`Policies[1]: field Name is "default", must`:     {Policies: []pglimit.Policy{perMinute(1), perMinute(2)}},
-		`Name is "A/b", must be 1 to 63 lower-case`:      policy(func(p *pglimit.Policy) { p.Name = "A/b" }),
-		"Limit is -1, must be from 0 to 2147483647":      policy(func(p *pglimit.Policy) { p.Limit = -1 }),
-		"Window is 60ns, must be whole seconds":          policy(func(p *pglimit.Policy) { p.Window = 60 }),
-		"Window is 1.5s":                                 policy(func(p *pglimit.Policy) { p.Window = 1500 * time.Millisecond }),
-		"Window is 25h0m0s":                              policy(func(p *pglimit.Policy) { p.Window = 25 * time.Hour }),
-		"Algorithm is 7":                                 policy(func(p *pglimit.Policy) { p.Algorithm = 7 }),
-		"Burst.Factor is 1, must be from 2":              policy(func(p *pglimit.Policy) { p.Burst.Factor = 1 }),
-		"Burst.For is 0s":                                policy(func(p *pglimit.Policy) { p.Burst.Factor = 2 }),
-		`("default"): field Burst is set, but a PerWork`: policy(func(p *pglimit.Policy) { p.Burst, p.Per = burst, pglimit.PerWorkspace }),
+		"Timeout is -1s, must be from 10ms to 1m0s":       {Timeout: -time.Second},
+		"Linger is 1s, must be from 0 to half":            {Linger: time.Second},
+		"SweepInterval is 30ns, must be at least 10ms":    {SweepInterval: 30},
+		"Config.FailureMode is 9":                         {FailureMode: 9},
+		`Policies[1]: field Name is "default", must`:      {Policies: []pglimit.Policy{perMinute(1), perMinute(2)}},
+		`Name is "A/b", must be 1 to 63 lower-case`:       policy(func(p *pglimit.Policy) { p.Name = "A/b" }),
+		"Limit is -1, must be from 0 to 1000000000000000": policy(func(p *pglimit.Policy) { p.Limit = -1 }),
+		"Window is 60ns, must be whole seconds":           policy(func(p *pglimit.Policy) { p.Window = 60 }),
+		"Window is 1.5s":                                  policy(func(p *pglimit.Policy) { p.Window = 1500 * time.Millisecond }),
+		"Window is 25h0m0s":                               policy(func(p *pglimit.Policy) { p.Window = 25 * time.Hour }),
+		"Algorithm is 7":                                  policy(func(p *pglimit.Policy) { p.Algorithm = 7 }),
+		"Burst.Factor is 1, must be from 2":               policy(func(p *pglimit.Policy) { p.Burst.Factor = 1 }),
+		"Burst.For is 0s":                                 policy(func(p *pglimit.Policy) { p.Burst.Factor = 2 }),
+		`("default"): field Burst is set, but a PerWork`:  policy(func(p *pglimit.Policy) { p.Burst, p.Per = burst, pglimit.PerWorkspace }),
 	} {
 		_, err := pglimit.New(t.Context(), db.Pool, config)
 		wantError(t, err, want)

@@ -42,7 +42,7 @@ func TestCloseAnswersEveryCallerAndLeaksNothing(t *testing.T) {
 
 	goleak.VerifyNone(t, before)
 	eventually(t, "its sessions have ended", func() bool { return sessions(t, db) == 0 })
-	equal(t, "counted", testdb.Value[uint64](t, db.Pool, "SELECT sum(count)::bigint FROM pglimit.counters"),
+	equal(t, "counted", testdb.Value[uint64](t, db.Pool, "SELECT sum(used)::bigint FROM pglimit.usage"),
 		limiter.Stats().Policies[0].Exact.Admitted)
 }
 
@@ -50,8 +50,8 @@ func TestTheSweeperKeepsWhatIsLive(t *testing.T) {
 	t.Parallel()
 	db := testdb.New(t)
 	db.FreezeClock(t, noon)
-	db.Exec(t, `INSERT INTO pglimit.counters
-		SELECT (pglimit.charged(pglimit.blank_counter('old' || n, 'default/key/fixed/60/', '60 s', false), $1, 1)).*
+	db.Exec(t, `INSERT INTO pglimit.counters (key, meter, span, max_requests, window_start, newest_at, count)
+		SELECT 'old' || n, 'default/key/fixed/60/', '60 s', 10, $1, $1, 1
 		FROM generate_series(1, 10000) n`, noon.Add(-2*time.Minute))
 	db.Exec(t, `INSERT INTO pglimit.denials
 		SELECT $1::timestamptz - n * interval '1 minute', 'k', '', 'default', false, 1 FROM generate_series(0, 2500) n`,
@@ -66,7 +66,7 @@ func TestTheSweeperKeepsWhatIsLive(t *testing.T) {
 		race(t, []*pglimit.Limiter{limiter}, 10, func(i int) pglimit.Request { return pglimit.Request{Key: fmt.Sprint(i)} })
 		return testdb.Value[bool](t, db.Pool, "SELECT (SELECT count(*) FROM pglimit.counters) = 10 AND count(*) = 1 FROM pglimit.denials")
 	})
-	equal(t, "intact counters", testdb.Value[int](t, db.Pool, "SELECT count(*) FROM pglimit.counters WHERE count = $1", rounds), 10)
+	equal(t, "intact counters", testdb.Value[int](t, db.Pool, "SELECT count(*) FROM pglimit.usage WHERE used = $1", rounds), 10)
 }
 
 func TestLingerSharesTransactions(t *testing.T) {

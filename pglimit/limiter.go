@@ -4,105 +4,97 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/maphash"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pglimit/pglimit/internal/batch"
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/denials"
+	"github.com/pglimit/pglimit/internal/memory"
 )
 
 var (
-	// ErrInvalidRequest is wrapped by the error for a [Request] that names an
-	// unknown policy, has a negative cost, or lacks a key or workspace.
+	// ErrInvalidRequest is wrapped by the error for a [Request] that makes no sense, such as
+	// one with an unknown policy, a negative cost, or no key. It has changed no count.
 	ErrInvalidRequest = errors.New("pglimit: invalid request")
 
 	// ErrUnavailable is wrapped by the error for a request that cannot be served:
 	// under [FailRefuse] while the database fails, or after [Limiter.Close].
 	ErrUnavailable = errors.New("pglimit: unavailable")
+
+	// ErrNeverFits is wrapped by the error of [Limiter.Wait] for a cost above the limit.
+	ErrNeverFits = errors.New("pglimit: the request never fits")
 )
 
 // A Limiter decides requests. It is safe for concurrent use.
 //
 // All limiters on one database together admit what a single serial limiter
 // would, by the database's clock. That holds for every decision not marked
-// [Decision.Degraded], with two exceptions: a denial may outlive a reset or a
-// raised limit by 500 ms, and a crash or failover of the database may forget the
-// last moment's counts.
+// [Decision.Degraded], with two exceptions: a denial may outlive a reset, a raised
+// limit or another instance's refund by 500 ms, and a crash or failover of the
+// database may forget the last moment's counts.
 type Limiter struct {
-	config Config
-	meters map[string]*meter
+	config   Config
+	policies []*policy
+	byName   map[string]*policy
 
-	db       *database
-	breaker  *breaker
-	lanes    [laneCount]*lane
-	laneSeed maphash.Seed
+	clock    core.Clock
+	backend  backend
+	fallback *memory.Store
+	jobs     sync.Pool
+	waiters  waiters
 
-	clock    databaseClock
-	known    *knownDenials
-	fallback *fallback
-	denials  *denialLog
-
+	denials            denials.Log
 	latency, batchSize *histogram
 
-	stop      context.CancelFunc
-	serving   sync.WaitGroup // the lanes
-	running   sync.WaitGroup // the probe, and upkeep, which outlasts the lanes
+	closed    atomic.Bool
+	closing   chan struct{}
 	closeOnce sync.Once
 }
 
-// New returns a limiter on the pool's database. It opens a few connections of
-// its own from the pool's configuration, so an exhausted pool does not stop it.
-// Call [Limiter.Close] to release them. ctx bounds only the start.
+// New returns a limiter on the pool's database. It logs in as the pool does, but on a
+// connection of its own, so an exhausted pool does not stop it. Call [Limiter.Close] to
+// release that. ctx bounds only the start.
 //
 // New fails if the configuration is wrong, or if the database refuses the login
 // or lacks the schema or a grant. If the database cannot be reached, the limiter
 // starts in its [FailureMode] and counts exactly as soon as it can.
 func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, error) {
-	if pool == nil {
+	env := core.EnvironmentOf(ctx)
+	if pool == nil && env.Database == nil {
 		return nil, errors.New("pglimit: the pool is nil")
 	}
 	config = config.withDefaults()
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	db, err := openDatabase(ctx, pool.Config(), config.Timeout)
-	if err != nil {
-		return nil, fmt.Errorf("pglimit: %w", err)
-	}
 
 	l := &Limiter{
 		config:    config,
-		meters:    make(map[string]*meter, len(config.Policies)),
-		db:        db,
-		breaker:   newBreaker(config.Logger),
-		laneSeed:  maphash.MakeSeed(),
-		known:     newKnownDenials(),
-		fallback:  newFallback(),
-		denials:   newDenialLog(),
+		byName:    make(map[string]*policy, len(config.Policies)),
+		clock:     env.Clock,
 		latency:   newHistogram(latencyBounds),
 		batchSize: newHistogram(batchBounds),
+		closing:   make(chan struct{}),
 	}
-	for _, p := range config.Policies {
-		l.meters[p.Name] = newMeter(p)
-	}
-	l.clock.observe(processStart, 0)
-
-	if err := l.probe(ctx); err != nil {
-		if fault := db.setupFault(ctx, err); fault != nil {
-			db.close()
-			return nil, fault
-		}
-		l.breaker.trip(err)
+	l.fallback = memory.NewStore(maxFallbackCounters, func() core.Time { return l.backend.now() })
+	for i, p := range config.Policies {
+		l.policies = append(l.policies, newPolicy(i, p, config.Namespace))
+		l.byName[p.Name] = l.policies[i]
 	}
 
-	background, stop := context.WithCancel(context.Background())
-	l.stop = stop
-	for i := range l.lanes {
-		l.lanes[i] = newLane(l)
-		l.serving.Go(func() { l.lanes[i].run(background) })
+	if env.Database != nil {
+		l.backend = &inProcess{database: env.Database, learn: l.learn}
+		return l, nil
 	}
-	l.running.Go(func() { l.breaker.watch(background, l.reconnect) })
-	l.running.Go(func() { l.keepUp(background) })
+	backend, err := l.openPostgres(ctx, pool.Config())
+	if err != nil {
+		return nil, fmt.Errorf("pglimit: %w", err)
+	}
+	l.backend = backend
 	return l, nil
 }
 
@@ -111,114 +103,133 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 //
 // The error wraps [ErrInvalidRequest] or [ErrUnavailable], or is ctx's own. A
 // request whose context ends after it was sent may still be counted.
-func (l *Limiter) Allow(ctx context.Context, r Request) (Decision, error) {
-	return l.do(ctx, opAllow, &r)
+func (l *Limiter) Allow(ctx context.Context, r Request) (d Decision, err error) {
+	j, err := l.newJob(core.Allow, &r)
+	if err != nil {
+		return d, err
+	}
+	defer l.recycle(j)
+	if err := l.refusePlaces(&j.Request); err != nil {
+		return d, err
+	}
+	binding, err := l.decide(ctx, j, &r, &d)
+	l.report(ctx, j, &r, &d, binding, err)
+	return d, err
 }
 
 // Peek answers as [Limiter.Allow] would, but spends nothing and opens no window,
-// so Remaining is what is left now.
-func (l *Limiter) Peek(ctx context.Context, r Request) (Decision, error) {
-	return l.do(ctx, opPeek, &r)
+// so Remaining is what is left now. It also takes [Concurrent] policies.
+func (l *Limiter) Peek(ctx context.Context, r Request) (d Decision, err error) {
+	j, err := l.newJob(core.Peek, &r)
+	if err != nil {
+		return d, err
+	}
+	defer l.recycle(j)
+	_, err = l.decide(ctx, j, &r, &d)
+	return d, err
 }
 
 // Reset clears the counters that the request would spend from, as after a
 // successful login. While the database fails, it clears only this instance's
 // memory of them, and returns [ErrUnavailable].
 func (l *Limiter) Reset(ctx context.Context, r Request) error {
-	_, err := l.do(ctx, opReset, &r)
-	return err
+	j, err := l.newJob(core.Reset, &r)
+	if err != nil {
+		return err
+	}
+	defer l.recycle(j)
+	if err := l.send(ctx, j); err != nil {
+		return err
+	}
+	if cause := j.Outcome.Err; cause != nil {
+		l.inMemory(&j.Request, &j.Outcome)
+		return unavailable(cause)
+	}
+	return nil
 }
 
 // Policies returns the limiter's policies, with defaults applied.
 func (l *Limiter) Policies() []Policy { return slices.Clone(l.config.Policies) }
 
-// Close answers the requests that are waiting, writes the denial log, and
-// releases the limiter's connections and goroutines. It leaves the pool open.
+// Close answers the requests that are in flight, ends those in [Limiter.Wait], writes the
+// denial log, and releases the limiter's connections and goroutines. It leaves the pool
+// open. End reservations first: a place that is still held lasts until its window is over.
 func (l *Limiter) Close() {
 	l.closeOnce.Do(func() {
-		l.breaker.retire()
-		l.stop()
-		l.running.Wait()
-		l.known.clear()
-		l.db.close()
+		l.closed.Store(true)
+		close(l.closing)
+		l.backend.close()
 	})
 }
 
-func (l *Limiter) do(ctx context.Context, op operation, r *Request) (Decision, error) {
-	j := newJob(op)
-	if err := j.resolve(r, l.meters); err != nil {
-		return Decision{}, err
-	}
-	if err := ctx.Err(); err != nil {
-		return Decision{}, err
-	}
-	switch op {
-	case opAllow:
-		if d, ok := l.known.replay(j, j.start); ok {
-			jobs.Put(j)
-			return d, nil
-		}
-	case opReset:
-		l.fallback.forget(j.charges)
-	case opPeek:
-	}
+func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }
 
-	err := l.submit(j)
-	if err == nil {
-		if err := j.wait(ctx); err != nil {
-			return Decision{}, err
-		}
-		err = j.err
+func (l *Limiter) policyOf(it *core.Item) *policy { return l.policies[it.Policy.Index] }
+
+func (l *Limiter) emptyJob() *batch.Job {
+	if j, ok := l.jobs.Get().(*batch.Job); ok {
+		return j
 	}
-	// The lane may still read a job that was cancelled or timed out.
-	if !errors.Is(err, errTimeout) {
-		defer jobs.Put(j)
-	}
-	if err != nil {
-		return l.degrade(j, err)
-	}
-	return j.decision, nil
+	return batch.NewJob()
 }
 
-// submit queues a job. Jobs that share a counter mostly share a lane, so that
-// they merge rather than wait for each other's locks.
-func (l *Limiter) submit(j *job) error {
-	if err := l.breaker.refusal(); err != nil {
+func (l *Limiter) newJob(op core.Op, r *Request) (*batch.Job, error) {
+	j := l.emptyJob()
+	return j, l.resolve(op, r, &j.Request)
+}
+
+func (l *Limiter) recycle(j *batch.Job) {
+	if j.Reusable() {
+		l.jobs.Put(j)
+	}
+}
+
+// send asks the backend. Unless ctx has ended, the job then has an outcome, which may be an error.
+func (l *Limiter) send(ctx context.Context, j *batch.Job) error {
+	if err := ctx.Err(); err != nil {
 		return err
 	}
-	subject := j.key
-	for _, c := range j.charges {
-		if c.meter.Per == PerWorkspace {
-			subject = j.workspace
-		}
+	if l.closed.Load() {
+		return unavailable(core.ErrClosed)
 	}
-	return l.lanes[maphash.String(l.laneSeed, subject)%laneCount].enqueue(j)
+	j.Start = l.clock.Now()
+	if err := l.backend.do(ctx, j); err != nil {
+		return err
+	}
+	if cause := j.Outcome.Err; cause != nil && errors.Is(cause, core.ErrClosed) {
+		return unavailable(cause)
+	}
+	return nil
 }
 
-// degrade decides by the failure mode a job that the database did not.
-func (l *Limiter) degrade(j *job, cause error) (Decision, error) {
-	if j.op == opReset || errors.Is(cause, errClosed) {
-		return Decision{}, fmt.Errorf("%w: %w", ErrUnavailable, cause)
+// decide sees a job to its decision, from the database or else by the failure modes. It
+// returns the position of the item that binds or refuses.
+func (l *Limiter) decide(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, err error) {
+	if err := l.send(ctx, j); err != nil {
+		return -1, err
 	}
-	moment := now()
-	if j.op == opAllow {
-		l.latency.observe(int64(moment - j.start))
-	}
-	for _, c := range j.charges {
-		if m := c.meter; m.FailureMode == FailRefuse && !m.Shadow && !m.suspended.Load() {
-			if j.op == opAllow {
-				m.outcome(outcomeRefused, true).Add(1)
-			}
-			return Decision{Degraded: true}, fmt.Errorf("%w: %w", ErrUnavailable, cause)
+	if cause := j.Outcome.Err; cause != nil {
+		d.Degraded = true
+		if refusing := l.refusing(&j.Request); refusing >= 0 {
+			return refusing, unavailable(cause)
 		}
+		l.inMemory(&j.Request, &j.Outcome)
 	}
+	return l.conclude(&j.Request, &j.Outcome, d, r.States), nil
+}
 
-	at := l.clock.at(moment)
-	findings := l.fallback.decide(j, moment, at)
-	d, binding := conclude(findings, at)
-	d.Degraded = true
-	if j.op == opAllow {
-		l.record(&j.demand, findings, binding, &d, at, nil)
+// report tells the statistics, the denial log and the hook of what decide has returned.
+func (l *Limiter) report(ctx context.Context, j *batch.Job, r *Request, d *Decision, binding int, err error) {
+	switch {
+	case err == nil:
+		l.record(j, binding, d.Degraded)
+	case d.Degraded:
+		l.latency.observe(int64(l.clock.Now() - j.Start))
+		l.policyOf(&j.Request.Items[binding]).tally.degraded.refused.Add(1)
+	default:
+		return
 	}
-	return d, nil
+	if l.config.OnDecision != nil {
+		l.config.OnDecision(ctx, *r, *d)
+	}
 }

@@ -1,14 +1,10 @@
 package pglimit
 
 import (
-	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"slices"
-	"strings"
-	"unicode"
-	"unicode/utf8"
+
+	"github.com/pglimit/pglimit/internal/core"
 )
 
 // A Request asks to spend from one or more limits.
@@ -28,150 +24,116 @@ type Request struct {
 	// [DefaultPolicy], and one named twice counts once.
 	Policies []string
 
-	// Cost is how much to spend from each. 0 means 1.
+	// Cost is how much to spend from each. 0 means 1. A [Concurrent] policy ignores it,
+	// and gives the request one place.
 	Cost int
+
+	// Costs holds the cost for some of the Policies, in place of Cost. Here 0 spends
+	// nothing, but is denied when nothing is left.
+	Costs map[string]int
 
 	// Limits holds the caller's own limit for some policies, as from a paid plan.
 	// Overrides beat it.
 	Limits map[string]int
+
+	// States, if not nil, is set to the state of each enforced policy, in the order of
+	// Policies. The slice's memory is reused.
+	States *[]State
 }
 
-// Fingerprint returns the SHA-256 of key in hexadecimal, as sha256sum prints it.
-//
-// A key, workspace or app is stored under its fingerprint if it is over 256
-// bytes, is not UTF-8, holds a control or format character, or starts or ends
-// with white space.
-func Fingerprint(key string) string {
-	sum := sha256.Sum256([]byte(key))
-	return hex.EncodeToString(sum[:])
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrInvalidRequest, fmt.Sprintf(format, args...))
 }
-
-const maxNameBytes = 256
-
-// storedName is the form of a key, workspace or app that the database sees. No
-// name can fail the call that it shares with others.
-func storedName(s string) string {
-	if len(s) > maxNameBytes || !cleanText(s) {
-		return Fingerprint(s)
-	}
-	return s
-}
-
-func cleanText(s string) bool {
-	for i := range len(s) {
-		if s[i] <= ' ' || s[i] > '~' {
-			return utf8.ValidString(s) && s == strings.TrimSpace(s) &&
-				!strings.ContainsFunc(s, func(r rune) bool { return unicode.In(r, unicode.Cc, unicode.Cf) })
-		}
-	}
-	return true
-}
-
-// A counter names one row of pglimit.counters.
-type counter struct {
-	subject string // the key, or the workspace
-	meter   *meter
-	app     string
-}
-
-// storedMeter is the row's meter column.
-func (c counter) storedMeter() string { return c.meter.name + c.app }
-
-// compare gives the order in which every instance locks counters.
-func (c counter) compare(d counter) int {
-	if order := strings.Compare(c.subject, d.subject); order != 0 {
-		return order
-	}
-	return cmp.Or(strings.Compare(c.meter.name, d.meter.name), strings.Compare(c.app, d.app))
-}
-
-// clone lets go of any larger string that the caller cut the names from.
-func (c counter) clone() counter {
-	return counter{strings.Clone(c.subject), c.meter, strings.Clone(c.app)}
-}
-
-const noPlan = -1
-
-// A charge is what a request asks of one policy.
-type charge struct {
-	counter
-	planLimit int32 // or noPlan
-}
-
-// ownLimit is the limit in force unless there is an override.
-func (c charge) ownLimit() int {
-	if c.planLimit == noPlan {
-		return c.meter.Limit
-	}
-	return int(c.planLimit)
-}
-
-// A demand is a checked [Request], in the names that the database stores.
-type demand struct {
-	key, workspace string
-	cost           int64
-	charges        []charge
-}
-
-func (d *demand) equal(e *demand) bool {
-	return d.key == e.key && d.workspace == e.workspace && d.cost == e.cost && slices.Equal(d.charges, e.charges)
-}
-
-func (d *demand) clone() demand {
-	charges := slices.Clone(d.charges)
-	for i := range charges {
-		charges[i].counter = charges[i].clone()
-	}
-	return demand{strings.Clone(d.key), strings.Clone(d.workspace), d.cost, charges}
-}
-
-// caller is the name that a request's denials are kept under.
-func (d *demand) caller() string { return cmp.Or(d.key, d.workspace) }
 
 var defaultPolicies = []string{DefaultPolicy}
 
-// resolve fills d from r, and reuses d's memory.
-func (d *demand) resolve(r *Request, meters map[string]*meter) error {
+func (r *Request) policyNames() []string {
+	if len(r.Policies) == 0 {
+		return defaultPolicies
+	}
+	return r.Policies
+}
+
+// validate checks the numbers. resolve checks the rest.
+func (l *Limiter) validate(r *Request) error {
 	if r.Cost < 0 {
-		return fmt.Errorf("%w: Cost is %d, must not be negative", ErrInvalidRequest, r.Cost)
+		return invalid("Cost is %d, must not be negative", r.Cost)
+	}
+	for name, cost := range r.Costs {
+		if !slices.Contains(r.policyNames(), name) {
+			return invalid("Costs names the policy %q, which is not among the request's Policies", name)
+		}
+		if cost < 0 {
+			return invalid("Costs[%q] is %d, must not be negative", name, cost)
+		}
 	}
 	for name, limit := range r.Limits {
-		if meters[name] == nil {
-			return fmt.Errorf("%w: Limits names the unknown policy %q", ErrInvalidRequest, name)
+		p := l.byName[name]
+		if p == nil {
+			return invalid("Limits names the unknown policy %q", name)
 		}
-		if limit < 0 || limit > MaxLimit {
-			return fmt.Errorf("%w: Limits[%q] is %d, must be from 0 to %d", ErrInvalidRequest, name, limit, MaxLimit)
+		if limit < 0 || limit > p.highestLimit() {
+			return invalid("Limits[%q] is %d, must be from 0 to %d", name, limit, p.highestLimit())
 		}
 	}
-	d.key, d.workspace = storedName(r.Key), storedName(r.Workspace)
-	// Any cost above every limit gets the same answer, and sums cannot overflow.
-	d.cost = min(max(int64(r.Cost), 1), MaxLimit+1)
-	d.charges = d.charges[:0]
+	return nil
+}
 
-	names := r.Policies
-	if len(names) == 0 {
-		names = defaultPolicies
+// resolve checks r and writes it to c, whose memory it reuses.
+func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
+	if r.Cost < 0 || r.Costs != nil || r.Limits != nil {
+		if err := l.validate(r); err != nil {
+			return err
+		}
 	}
-	for _, name := range names {
-		m := meters[name]
-		if m == nil {
-			return fmt.Errorf("%w: unknown policy %q", ErrInvalidRequest, name)
+	c.Op, c.Key, c.Workspace = op, storedName(r.Key), storedName(r.Workspace)
+	c.Items, c.Receipts, c.Holder = c.Items[:0], c.Receipts[:0], 0
+
+	for _, name := range r.policyNames() {
+		p := l.byName[name]
+		if p == nil {
+			return invalid("unknown policy %q", name)
 		}
-		c, field := charge{counter{subject: d.key, meter: m}, noPlan}, "Key"
-		if m.Per == PerWorkspace {
-			c.subject, field = d.workspace, "Workspace"
+		it, field := core.Item{Counter: core.Counter{Subject: c.Key, Policy: p.core}, PlanLimit: core.NoPlan, Cost: r.costFor(p)}, "Key"
+		if p.Per == PerWorkspace {
+			it.Subject, field = c.Workspace, "Workspace"
 		}
-		if c.subject == "" {
-			return fmt.Errorf("%w: %s is empty, and policy %q counts by it", ErrInvalidRequest, field, name)
+		if it.Subject == "" {
+			return invalid("%s is empty, and policy %q counts by it", field, name)
 		}
-		if m.PerApp {
-			c.app = storedName(r.App)
+		if p.PerApp {
+			it.App = storedName(r.App)
 		}
 		if limit, ok := r.Limits[name]; ok {
-			c.planLimit = int32(limit) //nolint:gosec // At most MaxLimit, as checked above.
+			it.PlanLimit = int64(limit)
 		}
-		if !slices.Contains(d.charges, c) {
-			d.charges = append(d.charges, c)
+		if !slices.Contains(c.Items, it) {
+			c.Items = append(c.Items, it)
+		}
+	}
+	return nil
+}
+
+func (r *Request) costFor(p *policy) int64 {
+	cost, ok := r.Costs[p.Name]
+	if !ok && p.Algorithm != Concurrent {
+		cost = r.Cost
+	}
+	if !ok {
+		cost = max(cost, 1)
+	}
+	// Any cost above every limit gets the same answer, and sums cannot overflow.
+	return min(int64(cost), core.MaxLimit+1)
+}
+
+// takesPlaces reports whether an item is of a [Concurrent] policy.
+func takesPlaces(it core.Item) bool { return it.Policy.Algorithm == core.Concurrent }
+
+// refusePlaces is for the calls that could never free a place.
+func (l *Limiter) refusePlaces(c *core.Request) error {
+	for i := range c.Items {
+		if takesPlaces(c.Items[i]) {
+			return invalid("policy %q is Concurrent, so it needs Reserve, whose reservation frees its place", l.policyOf(&c.Items[i]).Name)
 		}
 	}
 	return nil

@@ -1,18 +1,23 @@
 package pglimit
 
 import (
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/pglimit/pglimit/internal/batch"
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/denials"
 )
 
 // Stats is a snapshot of what one limiter has done since it started. It names no key.
 type Stats struct {
-	// Policies has the outcomes of [Limiter.Allow], in the order of [Config.Policies].
+	// Policies has the outcomes of all decisions but peeks, in the order of [Config.Policies].
 	Policies []PolicyStats
 
-	// Latency is the time that Allow took, in seconds. It leaves out repeated
-	// denials, which are answered from memory.
+	// Latency is the time that a decision took, in seconds. It leaves out the denials
+	// that are answered from the cache, and the waiting in [Limiter.Wait].
 	Latency Histogram
 
 	// BatchSize is the number of requests in each database call that decided some.
@@ -23,6 +28,9 @@ type Stats struct {
 
 	// Failures counts the calls to the database that failed.
 	Failures uint64
+
+	// Waiting is the number of calls to [Limiter.Wait] that are waiting now.
+	Waiting int
 }
 
 // PolicyStats holds one policy's outcomes, by who decided them.
@@ -30,6 +38,12 @@ type PolicyStats struct {
 	Name     string
 	Exact    Outcomes
 	Degraded Outcomes
+
+	// Settled and Cancelled count the admitted reservations that have ended in each way.
+	Settled, Cancelled uint64
+
+	// InProgress is the number of places that this instance holds now under a [Concurrent] policy.
+	InProgress int
 }
 
 // Outcomes counts requests. An admitted one counts under each of its policies,
@@ -60,74 +74,78 @@ func (l *Limiter) Stats() Stats {
 	s := Stats{
 		Latency:     l.latency.snapshot(float64(time.Second)),
 		BatchSize:   l.batchSize.snapshot(1),
-		BreakerOpen: l.breaker.open.Load(),
-		Failures:    l.breaker.failures.Load(),
+		BreakerOpen: l.backend.failing(),
+		Failures:    l.backend.failures(),
+		Waiting:     l.waiters.count(),
 	}
-	for _, p := range l.config.Policies {
-		m := l.meters[p.Name]
-		s.Policies = append(s.Policies, PolicyStats{Name: p.Name, Exact: m.snapshot(false), Degraded: m.snapshot(true)})
+	for _, p := range l.policies {
+		t := &p.tally
+		s.Policies = append(s.Policies, PolicyStats{
+			Name: p.Name, Exact: t.exact.snapshot(), Degraded: t.degraded.snapshot(),
+			Settled: t.settled.Load(), Cancelled: t.cancelled.Load(), InProgress: int(t.places.Load()),
+		})
 	}
 	return s
 }
 
-type outcome uint8
-
-const (
-	outcomeAdmitted outcome = iota
-	outcomeBurst
-	outcomeDenied
-	outcomeShadowDenied
-	outcomeRefused
-	outcomeCount
-)
-
-func (m *meter) outcome(o outcome, degraded bool) *atomic.Uint64 {
-	if degraded {
-		return &m.outcomes[1][o]
-	}
-	return &m.outcomes[0][o]
+// A tally is one policy's statistics.
+type tally struct {
+	exact, degraded    outcomes
+	settled, cancelled atomic.Uint64
+	places             atomic.Int64
 }
 
-func (m *meter) snapshot(degraded bool) Outcomes {
+type outcomes struct{ admitted, burst, denied, shadowDenied, refused atomic.Uint64 }
+
+func (o *outcomes) snapshot() Outcomes {
 	return Outcomes{
-		Admitted:     m.outcome(outcomeAdmitted, degraded).Load(),
-		Burst:        m.outcome(outcomeBurst, degraded).Load(),
-		Denied:       m.outcome(outcomeDenied, degraded).Load(),
-		ShadowDenied: m.outcome(outcomeShadowDenied, degraded).Load(),
-		Refused:      m.outcome(outcomeRefused, degraded).Load(),
+		Admitted: o.admitted.Load(), Burst: o.burst.Load(), Denied: o.denied.Load(),
+		ShadowDenied: o.shadowDenied.Load(), Refused: o.refused.Load(),
 	}
 }
 
-// record counts a decision in the statistics and the denial log. If raised is not
-// nil it collects those counts, so that a repeat can raise them again.
-func (l *Limiter) record(r *demand, findings []finding, binding *finding, d *Decision, at time.Time, raised *[]*atomic.Uint64) {
-	raise := func(count *atomic.Uint64) {
-		count.Add(1)
-		if raised != nil {
-			*raised = append(*raised, count)
-		}
+// yieldEvery is how many cached denials a policy gives before their caller yields. They never
+// block, so callers who loop on one would keep the lanes off the processors.
+const yieldEvery = 1024
+
+// record counts a decision in the statistics and the denial log.
+func (l *Limiter) record(j *batch.Job, binding int, degraded bool) {
+	r, o := &j.Request, &j.Outcome
+	if !o.Cached {
+		l.latency.observe(int64(o.Received - j.Start))
 	}
-	for i := range findings {
-		f, o := &findings[i], outcomeAdmitted
+	for i := range o.Results {
+		it, result := &r.Items[i], &o.Results[i]
+		counts := &l.policyOf(it).tally.exact
+		if degraded {
+			counts = &l.policyOf(it).tally.degraded
+		}
 		switch {
-		case f.shadow && f.denies():
-			o = outcomeShadowDenied
-		case !d.Allowed && f == binding:
-			o = outcomeDenied
-		case !d.Allowed:
-			continue
-		case f.verdict == verdictBurst:
-			o = outcomeBurst
-		}
-		raise(f.meter.outcome(o, d.Degraded))
-		if o == outcomeDenied || o == outcomeShadowDenied {
-			raise(l.denials.tally(denialRow{r.key, r.workspace, f.meter.Name, f.shadow}, at))
+		case result.Shadow && result.Verdict.Denies():
+			counts.shadowDenied.Add(1)
+			l.logDenial(r, i, o)
+		case !o.Admitted && i == binding:
+			l.logDenial(r, i, o)
+			if counts.denied.Add(1)%yieldEvery == 0 && o.Cached {
+				runtime.Gosched()
+			}
+		case !o.Admitted:
+		case result.Verdict == core.FromBurst:
+			counts.burst.Add(1)
+		default:
+			counts.admitted.Add(1)
 		}
 	}
+}
+
+func (l *Limiter) logDenial(r *core.Request, i int, o *core.Outcome) {
+	it, result := &r.Items[i], &o.Results[i]
+	row := denials.Row{Minute: denials.MinuteOf(o.At), Policy: it.Policy, Shadow: result.Shadow, Key: r.Key, Workspace: r.Workspace, App: it.App}
+	l.denials.Add(&row, result.Limit, 1)
 }
 
 var (
-	batchBounds   = []int64{1, 2, 4, 8, 16, 32, 64, 128, 256, maxBatch}
+	batchBounds   = []int64{1, 2, 4, 8, 16, 32, 64, 128, 256, batch.MaxBatch}
 	latencyBounds = []int64{1e5, 2.5e5, 5e5, 1e6, 2.5e6, 5e6, 1e7, 2.5e7, 5e7, 1e8, 2.5e8, 5e8, 1e9} // nanoseconds
 )
 

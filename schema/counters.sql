@@ -1,16 +1,29 @@
--- Counters, and the arithmetic of their windows.
+-- What the counters of all algorithms have in common.
 --
--- A window is a run of slots, each released one span after its time. A rolling
--- window has a slot for each 1/60 span that saw a request, timed by its last
--- one. A fixed window has a single slot, timed by its first.
+-- A counter is a value of the row type pglimit.counters. Each algorithm is a set of
+-- pure functions on that value, which algorithms.sql lists.
 --
--- The planner inlines the SQL functions, and each call pays to set up all that is
--- inlined. So they hold only what most requests need, and PL/pgSQL holds the rest.
+-- The planner inlines functions that are written in SQL, and each call pays to set
+-- up all that is inlined. So those hold what most requests need, and PL/pgSQL the rest.
 
--- PostgreSQL prunes a page on every visit once it is filled past its fillfactor,
--- and inserts fill it right up to there. So a row is born with padding, and drops
--- it at its first update. The room that this leaves takes a dozen updates
--- between prunings, which spares a fifth of a decision's cost and of its WAL.
+-- The policy and the limit under which one request meets a counter.
+CREATE TYPE pglimit.terms AS (
+    algorithm    text,
+    span         interval, -- the policy's window
+    lockout      interval,
+    max_requests bigint,   -- the limit in force
+    capacity     bigint,   -- the most that the counter may hold under that limit
+    workspace    text,
+    plan_limit   bigint,
+    holder       bigint);  -- the reservation that takes or frees a concurrent place
+
+-- What a reservation paid, and the counter's generation and total just afterwards.
+CREATE TYPE pglimit.receipt AS (cost bigint, paid_at timestamptz, generation bigint, total bigint);
+
+-- PostgreSQL prunes a page on every visit once inserts have filled it to its
+-- fillfactor. So a new row carries padding, which its first update drops. The room
+-- that this frees holds a dozen updates between prunings, and that saves a fifth of
+-- a decision's cost and of its WAL.
 CREATE FUNCTION pglimit.padding() RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN repeat(' ', 48);
@@ -23,119 +36,45 @@ BEGIN ATOMIC
            split_part(p_meter, '/', 4)::integer, nullif(regexp_replace(p_meter, '^([^/]*/){4}', ''), '');
 END;
 
-CREATE FUNCTION pglimit.micros(p_at timestamptz) RETURNS bigint
+-- The generation of a new row, which differs from that of any row that it replaces.
+CREATE FUNCTION pglimit.new_generation() RETURNS bigint
 LANGUAGE sql STABLE
-RETURN (date_part('epoch', p_at) * 1000000)::bigint;
+RETURN pglimit.micros(statement_timestamp());
 
-CREATE FUNCTION pglimit.is_released(p_slot_at timestamptz, p_span interval, p_at timestamptz) RETURNS boolean
+-- A counter that has admitted nothing, and whose window is long over.
+CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
-RETURN p_slot_at + p_span <= p_at;
+RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
+           NULL, NULL, 0, NULL, NULL, pglimit.new_generation())::pglimit.counters;
 
--- The time of slot n, where 0 is the newest, and the total at its end.
-CREATE FUNCTION pglimit.slot_at(p_slots bigint[], p_newest_at timestamptz, n integer) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN coalesce(timestamptz 'epoch' + p_slots[2 * n - 1] * interval '1 microsecond', p_newest_at);
-
-CREATE FUNCTION pglimit.slot_total(p_slots bigint[], n integer) RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN p_slots[2 * n];
-
--- The number of the oldest slot that is not released.
-CREATE FUNCTION pglimit.oldest_slot(p_slots bigint[], p_span interval, p_at timestamptz) RETURNS integer
-LANGUAGE plpgsql STABLE COST 1 AS $$
+CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_cutoff bigint := pglimit.micros(p_at - p_span);
+    v_blank pglimit.counters := pglimit.blank_counter(c.key, c.meter, c.span);
 BEGIN
-    FOR n IN REVERSE cardinality(p_slots) / 2 .. 1 LOOP
-        IF p_slots[2 * n - 1] > v_cutoff THEN
-            RETURN n;
-        END IF;
-    END LOOP;
-    RETURN 0;
+    v_blank.workspace  := c.workspace;
+    v_blank.revision   := c.revision;
+    v_blank.generation := c.generation + 1;
+    RETURN v_blank;
 END $$;
 
--- What the window holds at p_at.
-CREATE FUNCTION pglimit.used(c pglimit.counters, p_at timestamptz) RETURNS bigint
+-- The counter with a new state, and with the terms of the request that led to it.
+CREATE FUNCTION pglimit.with_state(
+    c pglimit.counters, t pglimit.terms, p_span interval, p_window_start timestamptz, p_newest_at timestamptz, p_count bigint,
+    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL, p_credit bigint DEFAULT NULL, p_capacity bigint DEFAULT NULL)
+RETURNS pglimit.counters
 LANGUAGE sql STABLE
-RETURN CASE WHEN NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.count
-            WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN 0
-            ELSE c.total - pglimit.slot_total(c.slots, pglimit.oldest_slot(c.slots, c.span, p_at) + 1) END;
+RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
+           p_total, p_slots, c.revision, p_credit, p_capacity, c.generation)::pglimit.counters;
 
--- Slots are cut from the Unix epoch, so every instance agrees on them.
-CREATE FUNCTION pglimit.in_same_slot(p_earlier timestamptz, p_at timestamptz, p_span interval) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN date_bin(p_span / 60, p_at, timestamptz 'epoch') <= p_earlier;
+-- A total grows for as long as its row lives, so it wraps around. The difference
+-- between two totals is right once it is wrapped too.
+CREATE FUNCTION pglimit.wrapped(p_total bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN p_total & ((1::bigint << 62) - 1);
 
--- The time of a rolling window's oldest slot, once a request at p_at has joined it.
-CREATE FUNCTION pglimit.oldest_slot_at(p_slots bigint[], p_newest_at timestamptz, p_span interval, p_at timestamptz)
-RETURNS timestamptz
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN pglimit.slot_at(p_slots,
-                           CASE WHEN pglimit.in_same_slot(p_newest_at, p_at, p_span) THEN p_at ELSE p_newest_at END,
-                           pglimit.oldest_slot(p_slots, p_span, p_at));
-END $$;
-
--- The slots once the newest has given way to another. Released ones are dropped
--- 20 at a time, because cutting the array's end makes the update log all of it.
-CREATE FUNCTION pglimit.pushed_slots(p_slots bigint[], p_newest_at timestamptz, p_total bigint, p_span interval, p_at timestamptz)
-RETURNS bigint[]
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF pglimit.is_released(p_newest_at, p_span, p_at) THEN
-        RETURN '{}';
-    ELSIF p_slots[cardinality(p_slots) - 39] <= pglimit.micros(p_at - p_span) THEN
-        p_slots := trim_array(p_slots, 40);
-    END IF;
-    RETURN ARRAY[pglimit.micros(p_newest_at), p_total] || p_slots;
-END $$;
-
--- The next three give a counter's columns after a request is admitted at p_at.
-CREATE FUNCTION pglimit.next_window_start(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN CASE WHEN (c.slots IS NULL OR c.window_start < c.newest_at)
-                 AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.window_start
-            WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN p_at
-            ELSE pglimit.oldest_slot_at(c.slots, c.newest_at, c.span, p_at) END;
-
-CREATE FUNCTION pglimit.next_newest_at(c pglimit.counters, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN CASE WHEN c.slots IS NULL AND NOT pglimit.is_released(c.newest_at, c.span, p_at) THEN c.newest_at
-            ELSE p_at END;
-
-CREATE FUNCTION pglimit.next_slots(c pglimit.counters, p_at timestamptz) RETURNS bigint[]
-LANGUAGE sql STABLE
-RETURN CASE WHEN c.slots IS NULL OR pglimit.in_same_slot(c.newest_at, p_at, c.span) THEN c.slots
-            ELSE pglimit.pushed_slots(c.slots, c.newest_at, c.total, c.span, p_at) END;
-
--- The counter after it admits p_cost at p_at.
-CREATE FUNCTION pglimit.charged(c pglimit.counters, p_at timestamptz, p_cost bigint) RETURNS pglimit.counters
-LANGUAGE sql STABLE
-RETURN ROW(c.key, c.meter, c.padding, c.workspace, c.span, c.plan_limit, c.max_requests,
-           pglimit.next_window_start(c, p_at), pglimit.next_newest_at(c, p_at),
-           pglimit.used(c, p_at) + p_cost, c.total + p_cost, pglimit.next_slots(c, p_at))::pglimit.counters;
-
--- When the window, which holds more now, will hold no more than p_keep.
-CREATE FUNCTION pglimit.falls_to(c pglimit.counters, p_keep bigint) RETURNS timestamptz
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    FOR n IN REVERSE coalesce(cardinality(c.slots), 0) / 2 .. 1 LOOP
-        IF c.total - pglimit.slot_total(c.slots, n) <= p_keep THEN
-            RETURN pglimit.slot_at(c.slots, c.newest_at, n) + c.span;
-        END IF;
-    END LOOP;
-    RETURN c.newest_at + c.span;
-END $$;
-
--- When what remains of p_limit next rises. With nothing to wait for, a span away.
-CREATE FUNCTION pglimit.resets_at(c pglimit.counters, p_limit integer, p_at timestamptz) RETURNS timestamptz
-LANGUAGE sql STABLE
-RETURN CASE WHEN pglimit.is_released(c.newest_at, c.span, p_at) THEN p_at + c.span
-            WHEN c.count <= p_limit AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN c.window_start + c.span
-            ELSE pglimit.falls_to(c, least(pglimit.used(c, p_at), p_limit) - 1) END;
-
--- A counter from the future means that the clock stepped back. Moving all its
--- times back keeps its count, and keeps every wait within one span.
+-- A counter from the future means that the clock has stepped back. Moving all its
+-- times back keeps its count, and lengthens no wait.
 CREATE FUNCTION pglimit.rewound(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -146,13 +85,21 @@ BEGIN
         v_slots[2 * n - 1] := v_slots[2 * n - 1] - v_step;
     END LOOP;
     c.slots        := v_slots;
-    c.window_start := c.window_start - v_step * interval '1 microsecond';
+    c.window_start := c.window_start - pglimit.span_of(v_step);
     c.newest_at    := p_at;
+    c.generation   := c.generation + 1;
     RETURN c;
 END $$;
 
--- A counter that has admitted nothing: its window is long over.
-CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval, p_rolling boolean) RETURNS pglimit.counters
-LANGUAGE sql STABLE
-RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           CASE WHEN p_rolling THEN 0 END, CASE WHEN p_rolling THEN '{}'::bigint[] END)::pglimit.counters;
+-- The counter's state as one value, for an instance to keep in memory.
+CREATE FUNCTION pglimit.packed(c pglimit.counters) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY[pglimit.micros(c.window_start), pglimit.micros(c.newest_at), pglimit.span_micros(c.span), c.max_requests,
+                 c.count, coalesce(c.total, 0), coalesce(c.credit, 0), c.generation] || c.slots;
+END $$;
+
+-- An instance keeps the state of such a counter, to start from in an outage.
+CREATE FUNCTION pglimit.is_half_spent(p_used bigint, p_capacity bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_used * 2 >= p_capacity;

@@ -1,63 +1,107 @@
--- How decide_v1 takes counters from the table, and puts them back.
+-- How decide_v2 and adjust_v2 take counters from the table, and put them back.
 
--- The stored state of each given counter, or the given blank if it has none.
-CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[]) RETURNS pglimit.counters[]
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION pglimit.blank_counters(p_meters text[], p_spans interval[], p_keys text[], p_meter_of integer[])
+RETURNS pglimit.counters[]
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN ARRAY(SELECT coalesce((SELECT c FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
-                 FROM unnest(p_blanks) AS b);
+    RETURN ARRAY(SELECT pglimit.blank_counter(d.key, p_meters[d.m], p_spans[d.m])
+                 FROM (SELECT unnest(p_keys), unnest(p_meter_of)) AS d (key, m));
 END $$;
 
--- Locks one counter without waiting, or returns NULL if someone else holds it.
-CREATE FUNCTION pglimit.try_lock_counter(p_blank pglimit.counters) RETURNS pglimit.counters
+-- The stored state of each given counter, or the given blank if it has none. A counter
+-- that can move back into its row comes with revision 0.
+CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[], p_horizon bigint) RETURNS pglimit.counters[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) THEN c
+                                     ELSE pglimit.read_spilled(c, c.xmin, p_horizon) END
+                         FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
+        FROM unnest(p_blanks) AS b);
+END $$;
+
+-- Locks one counter without waiting, and creates it if it is missing.
+CREATE FUNCTION pglimit.try_lock_counter(p_blank pglimit.counters) RETURNS boolean
 LANGUAGE plpgsql
 SET lock_timeout = '1ms' AS $$
-DECLARE
-    v_counter pglimit.counters;
 BEGIN
-    SELECT * INTO v_counter FROM pglimit.counters c
-    WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter) FOR NO KEY UPDATE SKIP LOCKED;
+    PERFORM FROM pglimit.counters c WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter) FOR NO KEY UPDATE SKIP LOCKED;
     IF FOUND THEN
-        RETURN v_counter;
+        RETURN true;
     ELSIF EXISTS (SELECT FROM pglimit.counters c WHERE (c.key, c.meter) = (p_blank.key, p_blank.meter)) THEN
-        RETURN NULL;
+        RETURN false;
     END IF;
 
-    -- A row whose insert is not committed cannot be seen, and so not skipped.
+    -- A row whose insert is not committed cannot be seen, and so cannot be skipped.
     BEGIN
         INSERT INTO pglimit.counters VALUES (p_blank.*) ON CONFLICT DO NOTHING;
-        RETURN CASE WHEN FOUND THEN p_blank END;
+        RETURN FOUND;
     EXCEPTION WHEN lock_not_available THEN
-        RETURN NULL;
+        RETURN false;
     END;
+END $$;
+
+-- The transaction that last locked a counter, or 0 if its row is not committed. One
+-- that stays the same holds the counter. One that keeps changing is mere contention.
+CREATE FUNCTION pglimit.locker(p_key text, p_meter text) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c WHERE (c.key, c.meter) = (p_key, p_meter)), 0);
 END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
---   skip  does the same, but gives NULL for a counter that someone else holds
+--   skip  does the same, but gives NULL for a counter that someone else has locked
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text) RETURNS pglimit.counters[]
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call) RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
+DECLARE
+    v_counters pglimit.counters[];
+    v_skipped  integer[] := '{}';
+    n          integer;
 BEGIN
-    IF p_mode = 'skip' THEN
-        LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
-        RETURN ARRAY(SELECT pglimit.try_lock_counter(b) FROM unnest(p_blanks) AS b);
-    ELSIF p_mode = 'wait' THEN
+    -- At a stricter level, the read below could miss what the lock's last holder appended.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE serialization_failure USING MESSAGE = 'pglimit decides only at the isolation level read committed';
+    END IF;
+
+    IF p_mode = 'wait' THEN
         INSERT INTO pglimit.counters AS c SELECT * FROM unnest(p_blanks)
         ON CONFLICT (key, meter) DO UPDATE SET count = c.count WHERE false;
+    ELSIF p_mode = 'skip' THEN
+        LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
+        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i WHERE NOT pglimit.try_lock_counter(p_blanks[i]));
     END IF;
-    RETURN pglimit.read_counters(p_blanks);
+
+    v_counters := pglimit.read_counters(p_blanks, p_call.horizon);
+    FOREACH n IN ARRAY v_skipped LOOP
+        v_counters[n] := NULL;
+    END LOOP;
+    IF p_call.has_resets THEN
+        RETURN pglimit.apply_resets(v_counters, p_mode <> 'peek', p_call.horizon);
+    END IF;
+    RETURN v_counters;
 END $$;
 
 -- Stores the counters that changed. Each of their rows exists, and is locked.
-CREATE FUNCTION pglimit.write_counters(p_counters pglimit.counters[], p_changed boolean[]) RETURNS void
+CREATE FUNCTION pglimit.write_counters(p_counters pglimit.counters[], p_changed boolean[], p_horizon bigint) RETURNS void
 LANGUAGE plpgsql
 SET enable_hashjoin = off
 SET enable_mergejoin = off AS $$
 BEGIN
+    IF p_horizon <> 0 THEN
+        p_changed := pglimit.append_spilled(p_counters, p_changed);
+        IF NOT true = ANY (p_changed) THEN
+            RETURN;
+        END IF;
+    END IF;
+
     UPDATE pglimit.counters c
-    SET (padding, workspace, plan_limit, max_requests, window_start, newest_at, count, total, slots)
-      = (NULL, n.workspace, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots)
+    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation)
+      = (NULL, n.workspace, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
+         n.credit, n.capacity, n.generation),
+        revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
+                        ELSE nextval('pglimit.counter_revisions') END
     FROM unnest(p_counters) WITH ORDINALITY AS n
     WHERE p_changed[n.ordinality] AND (c.key, c.meter) = (n.key, n.meter);
 END $$;

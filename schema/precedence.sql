@@ -1,10 +1,10 @@
--- The precedence among all the limits that a caller can have.
+-- Which of a caller's limits is in force: the key's override, its workspace's, the
+-- caller's plan, or the policy's. A temporary override comes before a standing one.
 
--- The precedence: the key's override, its workspace's, the caller's plan, the
--- policy. The planner inlines this function, so a decision pays two index probes.
+-- The planner inlines this function, so it costs a decision two index probes.
 CREATE FUNCTION pglimit.limit_in_force(
-    p_key text, p_workspace text, p_policy text, p_plan_limit integer, p_policy_limit integer, p_at timestamptz)
-RETURNS TABLE (max_requests integer, source text, override_id bigint)
+    p_key text, p_workspace text, p_policy text, p_plan_limit bigint, p_policy_limit bigint, p_at timestamptz)
+RETURNS TABLE (max_requests bigint, source text, override_id bigint)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
     SELECT coalesce(of_key.max_requests, of_workspace.max_requests, p_plan_limit, p_policy_limit),

@@ -1,62 +1,99 @@
--- Clearing counters.
+-- Clearing counters from SQL.
+--
+-- reset_usage only adds rows to the table resets, so an open transaction of support's
+-- locks no counter. Once it has committed, a decision carries out the resets of its
+-- own counters first, and the sweep carries out the rest.
 
--- Never waits: the reset of a counter that is in use stays for the next call.
--- These locks come out of order, so a call can meet its lock timeout and be resent.
-CREATE FUNCTION pglimit.apply_resets() RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    r pglimit.resets;
-BEGIN
-    FOR r IN SELECT * FROM pglimit.resets ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED LOOP
-        PERFORM FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter) FOR UPDATE SKIP LOCKED;
-        IF FOUND THEN
-            DELETE FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter);
-        ELSIF EXISTS (SELECT FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) THEN
-            CONTINUE;
-        END IF;
-        DELETE FROM pglimit.resets WHERE id = r.id;
-    END LOOP;
-END $$;
-
--- Clears counters, which arrive in the order that decisions lock them in. Without
--- p_wait it only asks for that, as is right for a counter that someone holds.
-CREATE FUNCTION pglimit.reset_v1(p_lock_timeout text, p_keys text[], p_meters text[], p_wait boolean) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off
-SET jit = off AS $$
-BEGIN
-    PERFORM pglimit.begin_call(p_lock_timeout);
-    IF p_wait THEN
-        FOR n IN 1 .. cardinality(p_keys) LOOP
-            DELETE FROM pglimit.counters WHERE (key, meter) = (p_keys[n], p_meters[n]);
-        END LOOP;
-    ELSE
-        INSERT INTO pglimit.resets (key, meter) SELECT * FROM unnest(p_keys, p_meters);
-    END IF;
-END $$;
-
--- Only queues the resets, so an open transaction holds no counter.
 CREATE FUNCTION pglimit.reset_usage(key text DEFAULT NULL, policy text DEFAULT NULL, workspace text DEFAULT NULL) RETURNS integer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
-SET plan_cache_mode = force_custom_plan
+SET enable_seqscan = off
+SET enable_hashjoin = off
+SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
     v_subject record := pglimit.read_subject(key, workspace);
     v_policy  text   := CASE WHEN policy IS NOT NULL THEN (pglimit.read_policy(policy)).name END;
-    v_cleared integer;
+    v_keys    text[];
+    v_meters  text[];
 BEGIN
-    INSERT INTO pglimit.resets (key, meter)
-    SELECT c.key, c.meter FROM pglimit.live_counters c
-    WHERE (c.key = v_subject.key AND c.per = 'key'
-           OR v_subject.workspace = CASE c.per WHEN 'key' THEN c.workspace ELSE c.key END)
-      AND (v_policy IS NULL OR c.policy = v_policy);
-    GET DIAGNOSTICS v_cleared = ROW_COUNT;
-    IF v_cleared = 0 THEN
+    -- The counters are listed first, because the view reads the table that the insert fills.
+    SELECT array_agg(c.key), array_agg(c.meter) INTO v_keys, v_meters
+    FROM (SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.key AND c.per = 'key'
+          UNION ALL
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.workspace = v_subject.workspace AND c.per = 'key'
+          UNION ALL
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key') AS c
+    WHERE v_policy IS NULL OR c.policy = v_policy;
+
+    IF v_keys IS NULL THEN
         RAISE WARNING '% has no usage to reset', pglimit.subject_in_words(v_subject.key, v_subject.workspace)
             USING HINT = 'Check the spelling, and look in pglimit.denials for the policy that denies it.';
+        RETURN 0;
     END IF;
-    RETURN v_cleared;
+    INSERT INTO pglimit.resets (key, meter) SELECT * FROM unnest(v_keys, v_meters);
+    RETURN cardinality(v_keys);
 END $$;
 COMMENT ON FUNCTION pglimit.reset_usage IS 'Clears what a key has used, or a workspace with its keys and bursts, under one policy or all. Returns how many counters that is.';
+
+-- A new version tells the limiters to look for resets.
+CREATE FUNCTION pglimit.announce_resets() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pglimit.current_change();
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
+
+-- The counters after their pending resets. With p_store they are locked, and the resets are carried out.
+CREATE FUNCTION pglimit.apply_resets(p_counters pglimit.counters[], p_store boolean, p_horizon bigint) RETURNS pglimit.counters[]
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_cleared boolean[] := array_fill(false, ARRAY[cardinality(p_counters)]);
+    v_ids     bigint[];
+    v_reset   record;
+BEGIN
+    FOR v_reset IN
+        SELECT c.ordinality AS n, r.id
+        FROM unnest(p_counters) WITH ORDINALITY AS c,
+             LATERAL (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter) OFFSET 0) AS r
+    LOOP
+        p_counters[v_reset.n] := pglimit.cleared(p_counters[v_reset.n]);
+        v_cleared[v_reset.n]  := true;
+        v_ids                 := array_append(v_ids, v_reset.id);
+    END LOOP;
+
+    IF p_store AND v_ids IS NOT NULL THEN
+        DELETE FROM pglimit.resets WHERE id = ANY (v_ids);
+        PERFORM pglimit.write_counters(p_counters, v_cleared, p_horizon);
+    END IF;
+    RETURN p_counters;
+END $$;
+
+-- Carries out a batch of the resets after p_after, and returns the last id that it saw,
+-- or NULL at the end. It waits for no lock: the reset of a counter that is in use stays.
+CREATE FUNCTION pglimit.sweep_resets(p_after bigint) RETURNS bigint
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_resets pglimit.resets[] := ARRAY(SELECT r FROM pglimit.resets r WHERE r.id > p_after ORDER BY r.id LIMIT 200 FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF v_resets = '{}' THEN
+        RETURN NULL;
+    END IF;
+    DELETE FROM pglimit.counters
+    WHERE ctid = ANY (ARRAY(
+        SELECT c.ctid FROM unnest(v_resets) AS r,
+             LATERAL (SELECT c.ctid FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter) FOR UPDATE SKIP LOCKED) AS c));
+    DELETE FROM pglimit.resets
+    WHERE id = ANY (ARRAY(
+        SELECT r.id FROM unnest(v_resets) AS r
+        WHERE (SELECT true FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) IS NULL));
+    RETURN (v_resets[cardinality(v_resets)]).id;
+END $$;

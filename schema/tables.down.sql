@@ -1,2 +1,63 @@
 -- Undoes tables.up.sql and tables.first.sql. It runs with the tables locked, after the
 -- current functions, views and triggers are dropped and before the released ones are created.
+-- A limit that the released columns cannot hold becomes the highest that they can.
+
+ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
+COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
+
+ALTER TABLE pglimit.override_history
+    DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,
+    ALTER COLUMN new_max_requests TYPE integer USING CASE WHEN new_max_requests > 2147483647 THEN 2147483647 ELSE new_max_requests END;
+
+ALTER TABLE pglimit.overrides
+    DROP COLUMN plan, DROP COLUMN at_least,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    RESET (vacuum_truncate);
+
+DROP TABLE pglimit.declarations;
+
+DELETE FROM pglimit.policies WHERE algorithm NOT IN ('fixed', 'rolling');
+ALTER TABLE pglimit.policies
+    DROP COLUMN capacity, DROP COLUMN lockout_seconds, DROP COLUMN period, DROP COLUMN unit,
+    DROP COLUMN conflicts_with, DROP COLUMN suspended_until,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    ALTER COLUMN window_seconds SET NOT NULL,
+    ADD CONSTRAINT policies_algorithm_check CHECK (algorithm IN ('fixed', 'rolling')),
+    RESET (vacuum_truncate);
+COMMENT ON TABLE  pglimit.policies           IS 'The limits that the code declares, as of the instance that started last. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.algorithm IS 'fixed: the window opens on the first request. rolling: any span of that length counts.';
+
+DROP TABLE pglimit.quota_periods;
+DROP SEQUENCE pglimit.horizon, pglimit.swept_at;
+DROP INDEX pglimit.resets_of_counter, pglimit.counters_of_workspace;
+
+UPDATE pglimit.counters c
+SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots)
+  = (v.workspace, v.span, v.plan_limit, v.max_requests, v.window_start, v.newest_at, v.count, v.total, v.slots)
+FROM (SELECT DISTINCT ON (key, meter) * FROM pglimit.counter_versions ORDER BY key, meter, revision DESC) AS v
+WHERE (c.key, c.meter) = (v.key, v.meter) AND c.revision > 100 AND v.revision > c.revision;
+DROP TABLE pglimit.counter_versions;
+
+DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
+UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
+ALTER TABLE pglimit.counters
+    DROP COLUMN revision, DROP COLUMN credit, DROP COLUMN capacity, DROP COLUMN generation,
+    ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
+    ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
+    RESET (vacuum_truncate, autovacuum_vacuum_scale_factor, autovacuum_vacuum_cost_limit);
+COMMENT ON COLUMN pglimit.counters.span      IS 'The window''s length, with no days in it, so that summer time cannot stretch it.';
+COMMENT ON COLUMN pglimit.counters.newest_at IS 'The time of the newest slot. The row is dead one span later.';
+COMMENT ON COLUMN pglimit.counters.total     IS 'Rolling only: all that this row has admitted.';
+COMMENT ON COLUMN pglimit.counters.slots     IS 'Rolling only: for each slot but the newest, newest first, its time in microseconds and the total then.';
+
+WITH by_app AS (
+    DELETE FROM pglimit.denials WHERE app <> '' RETURNING *
+)
+INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, shadow, denied)
+SELECT minute, key, workspace, policy, shadow, sum(denied) FROM by_app GROUP BY 1, 2, 3, 4, 5
+ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE SET denied = d.denied + excluded.denied;
+DROP INDEX pglimit.denials_of_workspace;
+ALTER TABLE pglimit.denials
+    DROP COLUMN app, DROP COLUMN max_requests,
+    ADD PRIMARY KEY (key, minute, policy, workspace, shadow);

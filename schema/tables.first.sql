@@ -1,2 +1,12 @@
--- Slow table changes that block no decision, such as an index on denials. They run
--- before the migration locks the tables, while the released functions still exist.
+-- Slow table changes that block no decision. They run before the migration locks
+-- the other tables, while the released functions still exist.
+
+ALTER TABLE pglimit.denials
+    ADD COLUMN app          text COLLATE "C" NOT NULL DEFAULT '',
+    ADD COLUMN max_requests bigint,
+    DROP CONSTRAINT denials_pkey,
+    ADD PRIMARY KEY (key, minute, policy, workspace, shadow, app);
+CREATE INDEX denials_of_workspace ON pglimit.denials (workspace) WHERE workspace <> '';
+
+COMMENT ON COLUMN pglimit.denials.app          IS 'The app, if the policy counts each by itself, or empty.';
+COMMENT ON COLUMN pglimit.denials.max_requests IS 'The limit that was in force, or NULL where it was not recorded.';

@@ -1,3 +1,116 @@
 -- Table changes since the last release. They run with the tables locked, after the
 -- released functions, views and triggers are dropped and before the current ones
 -- are created. Slow changes that block no decision belong in tables.first.sql.
+
+-- Counters.
+ALTER TABLE pglimit.counters
+    ALTER COLUMN plan_limit   TYPE bigint,
+    ALTER COLUMN max_requests TYPE bigint,
+    ADD COLUMN revision   bigint NOT NULL DEFAULT 0,
+    ADD COLUMN credit     bigint,
+    ADD COLUMN capacity   bigint,
+    ADD COLUMN generation bigint NOT NULL DEFAULT 0,
+    -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
+    SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
+
+-- A key seldom changes its workspace, so this index leaves updates HOT.
+CREATE INDEX counters_of_workspace ON pglimit.counters (workspace) WHERE workspace IS NOT NULL;
+
+COMMENT ON COLUMN pglimit.counters.span         IS 'The window''s length, which a lock-out extends. It has no days in it, so summer time cannot stretch it.';
+COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.';
+COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
+COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
+COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
+COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: how much of the next token has refilled, where a whole one is the window''s microseconds.';
+COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
+COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
+
+CREATE TABLE pglimit.counter_versions (
+    LIKE pglimit.counters,
+    PRIMARY KEY (key, meter, revision)
+) WITH (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
+CREATE SEQUENCE pglimit.counter_revisions MINVALUE 101 OWNED BY pglimit.counter_versions.revision;
+COMMENT ON TABLE pglimit.counter_versions IS 'The states of busy counters while an old snapshot is open. Read the view usage instead.';
+
+CREATE INDEX resets_of_counter ON pglimit.resets (key, meter);
+
+-- These two are variables that all sessions share. Unlike a row, a sequence has no
+-- old versions for a snapshot to keep, and no lock to wait for.
+CREATE SEQUENCE pglimit.horizon MINVALUE 0;
+CREATE SEQUENCE pglimit.swept_at MINVALUE 0;
+COMMENT ON SEQUENCE pglimit.horizon  IS 'The oldest transaction ID that a snapshot needs while that is old, or else 0.';
+COMMENT ON SEQUENCE pglimit.swept_at IS 'When an instance last swept, in microseconds since 1970.';
+
+-- Quotas have a table of their own, because counters may be truncated or left out of a dump.
+CREATE TABLE pglimit.quota_periods (
+    key          text COLLATE "C" NOT NULL,
+    meter        text COLLATE "C" NOT NULL,
+    period_start timestamptz      NOT NULL,
+    period_end   timestamptz      NOT NULL,
+    workspace    text COLLATE "C",
+    max_requests bigint           NOT NULL,
+    forgiven     bigint           NOT NULL DEFAULT 0,
+    used         bigint           NOT NULL,
+    PRIMARY KEY (key, meter, period_start)
+) WITH (fillfactor = 60, vacuum_truncate = off);
+COMMENT ON TABLE pglimit.quota_periods IS 'Reserved for quotas: one kept row for each subject and period.';
+
+-- Policies.
+ALTER TABLE pglimit.policies
+    ALTER COLUMN max_requests TYPE bigint,
+    ALTER COLUMN window_seconds DROP NOT NULL,
+    DROP CONSTRAINT policies_algorithm_check,
+    ADD COLUMN capacity        bigint,
+    ADD COLUMN lockout_seconds integer,
+    ADD COLUMN period          text,
+    ADD COLUMN unit            text,
+    ADD COLUMN conflicts_with  jsonb,
+    ADD COLUMN suspended_until timestamptz,
+    SET (vacuum_truncate = off);
+
+COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress.';
+COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
+COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has spent the whole limit is kept out.';
+COMMENT ON COLUMN pglimit.policies.period          IS 'Reserved for quotas.';
+COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
+COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
+COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';
+
+CREATE TABLE pglimit.declarations (
+    name          text COLLATE "C" NOT NULL,
+    definition    jsonb            NOT NULL,
+    started_at    timestamptz      NOT NULL,
+    first_seen_at timestamptz      NOT NULL,
+    last_seen_at  timestamptz      NOT NULL,
+    PRIMARY KEY (name, definition)
+);
+COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
+COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
+
+-- Overrides and their history.
+ALTER TABLE pglimit.overrides
+    ALTER COLUMN max_requests TYPE bigint,
+    ADD COLUMN plan     text COLLATE "C",
+    ADD COLUMN at_least boolean,
+    ADD CONSTRAINT overrides_reserved_columns CHECK (plan IS NULL AND at_least IS NOT TRUE),
+    SET (vacuum_truncate = off);
+COMMENT ON COLUMN pglimit.overrides.plan     IS 'Reserved for plans. Leave it out.';
+COMMENT ON COLUMN pglimit.overrides.at_least IS 'Reserved for overrides that only raise a limit. Leave it out.';
+
+ALTER TABLE pglimit.override_history
+    ALTER COLUMN old_max_requests TYPE bigint,
+    ALTER COLUMN new_max_requests TYPE bigint,
+    ADD COLUMN plan         text COLLATE "C",
+    ADD COLUMN old_at_least boolean,
+    ADD COLUMN new_at_least boolean;
+COMMENT ON COLUMN pglimit.override_history.plan         IS 'Reserved for plans.';
+COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'Reserved for overrides that only raise a limit.';
+COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'Reserved for overrides that only raise a limit.';
+
+ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
+CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
+UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
+CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
+COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides or reset usage.';
+COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';

@@ -1,27 +1,38 @@
 -- What callers have used.
 
--- Counters as the next decision finds them: within their window, rewound if the
--- clock has stepped back, and with no reset waiting.
+-- Counters as the next decision finds them: not expired, rewound if the clock has
+-- stepped back, and with no reset pending.
 CREATE VIEW pglimit.live_counters AS
-SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.app, m.window_seconds, clock.now,
-       CASE WHEN c.newest_at > clock.now THEN pglimit.rewound(c, clock.now) ELSE c END AS counter
-FROM pglimit.clock() AS clock (now), pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-WHERE NOT pglimit.is_released(c.newest_at, c.span, clock.now)
+SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app, m.window_seconds, clock.now,
+       CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
+FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
+WHERE NOT pglimit.is_expired(c.counter, clock.now)
   AND NOT EXISTS (SELECT FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter));
 COMMENT ON VIEW pglimit.live_counters IS 'The limiter''s own state. Read the view usage instead.';
 
--- The union, unlike a CASE, lets a search by key or workspace reach the primary key.
+-- What a live counter shows under the limit in force. burst is NULL if none has opened.
+CREATE FUNCTION pglimit.counter_usage(
+    c pglimit.counters, burst pglimit.counters, p pglimit.policies, p_limit bigint, p_at timestamptz,
+    OUT used bigint, OUT remaining bigint, OUT burst_remaining bigint, OUT resets_at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t pglimit.terms := pglimit.stored_terms(c);
+BEGIN
+    t.max_requests := p_limit;
+    t.capacity     := pglimit.capacity(t.algorithm, p_limit, p.max_requests, p.capacity);
+    used           := pglimit.used(c, t, p_at);
+    remaining      := greatest(t.capacity - used, 0);
+    resets_at      := pglimit.resets_at(c, t, used, p_at);
+    IF p.burst_factor > 1 AND c.workspace IS NOT NULL THEN
+        burst           := coalesce(burst, pglimit.blank_counter(NULL, NULL, c.span));
+        burst_remaining := greatest(pglimit.burst_left(burst, t, p.burst_factor, p_at), 0);
+    END IF;
+END $$;
+
+-- The union, unlike a CASE, lets a search by key or workspace use an index.
 CREATE VIEW pglimit.usage AS
-SELECT c.key, c.workspace, c.policy, c.app,
-       pglimit.used(c.counter, c.now)                                  AS used,
-       l.max_requests,
-       greatest(l.max_requests - pglimit.used(c.counter, c.now), 0)    AS remaining,
-       CASE WHEN p.burst_factor > 1 AND c.workspace IS NOT NULL THEN greatest(pglimit.burst_left(
-           coalesce(burst.counter, pglimit.blank_counter(NULL, NULL, (c.counter).span, false)),
-           (c.counter).span, p.burst_factor, l.max_requests, c.now), 0) END AS burst_remaining,
-       pglimit.resets_at(c.counter, l.max_requests, c.now)             AS resets_at,
-       c.window_seconds, l.source, l.override_id,
-       NOT (p.shadow OR p.suspended)                                   AS enforced
+SELECT c.key, c.workspace, c.policy, c.app, u.used, l.max_requests, u.remaining, u.burst_remaining, u.resets_at,
+       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR p.suspended) AS enforced
 FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'key'
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
@@ -32,16 +43,17 @@ LEFT JOIN LATERAL (
     SELECT b.counter FROM pglimit.live_counters b
     WHERE p.burst_factor > 1 AND b.key = c.workspace AND b.per = 'burst' AND b.policy = c.policy AND b.app IS NOT DISTINCT FROM c.app
     ORDER BY (b.counter).newest_at DESC LIMIT 1
-) AS burst ON true;
+) AS burst ON true
+CROSS JOIN pglimit.counter_usage(c.counter, burst.counter, p, l.max_requests, c.now) AS u;
 
 COMMENT ON VIEW   pglimit.usage                 IS 'One row for each window that is open now. A caller with no row has its whole limit left.';
 COMMENT ON COLUMN pglimit.usage.key             IS 'The API key''s ID, or NULL where a whole workspace is counted together.';
 COMMENT ON COLUMN pglimit.usage.workspace       IS 'The workspace, as of the last admitted request.';
 COMMENT ON COLUMN pglimit.usage.policy          IS 'A name from pglimit.policies.';
 COMMENT ON COLUMN pglimit.usage.app             IS 'The app, if the policy counts each by itself.';
-COMMENT ON COLUMN pglimit.usage.used            IS 'The cost of the requests that the window holds.';
+COMMENT ON COLUMN pglimit.usage.used            IS 'The cost that the window holds, the tokens that the bucket lacks, or the places in use.';
 COMMENT ON COLUMN pglimit.usage.max_requests    IS 'The limit in force.';
-COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit.';
+COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit, or what the token bucket holds.';
 COMMENT ON COLUMN pglimit.usage.burst_remaining IS 'What the key can draw from its workspace''s burst on top of that, or NULL if it has none.';
 COMMENT ON COLUMN pglimit.usage.resets_at       IS 'When remaining next rises.';
 COMMENT ON COLUMN pglimit.usage.window_seconds  IS 'The length of the window.';

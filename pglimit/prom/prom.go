@@ -14,13 +14,19 @@ var (
 		"Requests by policy and outcome, and by whether the failure mode decided them.",
 		[]string{"policy", "outcome", "degraded"}, nil)
 	latency = prometheus.NewDesc("pglimit_decision_duration_seconds",
-		"Time taken to decide a request, apart from repeated denials, which are answered from memory.", nil, nil)
+		"Time taken to decide a request, apart from the denials that are answered from the cache.", nil, nil)
 	batchSize = prometheus.NewDesc("pglimit_batch_size",
 		"Requests in each database call.", nil, nil)
 	breakerOpen = prometheus.NewDesc("pglimit_breaker_open",
 		"1 while requests go straight to their failure mode.", nil, nil)
 	failures = prometheus.NewDesc("pglimit_database_failures_total",
 		"Calls to the database that failed.", nil, nil)
+	reservations = prometheus.NewDesc("pglimit_reservations_total",
+		"Admitted reservations by policy, and by whether they were settled or cancelled.", []string{"policy", "outcome"}, nil)
+	inProgress = prometheus.NewDesc("pglimit_in_progress",
+		"Places that this instance holds under a concurrent policy.", []string{"policy"}, nil)
+	waiting = prometheus.NewDesc("pglimit_waiting",
+		"Calls to Wait that are waiting.", nil, nil)
 )
 
 // NewCollector returns a collector that reads [pglimit.Limiter.Stats] on each
@@ -30,7 +36,7 @@ func NewCollector(limiter *pglimit.Limiter) prometheus.Collector { return collec
 type collector struct{ limiter *pglimit.Limiter }
 
 func (collector) Describe(ch chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{decisions, latency, batchSize, breakerOpen, failures} {
+	for _, desc := range []*prometheus.Desc{decisions, latency, batchSize, breakerOpen, failures, reservations, inProgress, waiting} {
 		ch <- desc
 	}
 }
@@ -40,7 +46,11 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	for _, p := range stats.Policies {
 		collectOutcomes(ch, p.Name, p.Exact, false)
 		collectOutcomes(ch, p.Name, p.Degraded, true)
+		ch <- prometheus.MustNewConstMetric(reservations, prometheus.CounterValue, float64(p.Settled), p.Name, "settled")
+		ch <- prometheus.MustNewConstMetric(reservations, prometheus.CounterValue, float64(p.Cancelled), p.Name, "cancelled")
+		ch <- prometheus.MustNewConstMetric(inProgress, prometheus.GaugeValue, float64(p.InProgress), p.Name)
 	}
+	ch <- prometheus.MustNewConstMetric(waiting, prometheus.GaugeValue, float64(stats.Waiting))
 	ch <- histogram(latency, stats.Latency)
 	ch <- histogram(batchSize, stats.BatchSize)
 

@@ -1,0 +1,51 @@
+package pglimit
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"github.com/pglimit/pglimit/internal/batch"
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+// A backend is where a limiter's requests go: PostgreSQL, or what stands for it in a unit test.
+type backend interface {
+	// do sets the job's outcome, unless it returns ctx's error.
+	do(ctx context.Context, j *batch.Job) error
+
+	// now is the database's time, or an estimate of it.
+	now() core.Time
+
+	failing() bool
+	failures() uint64
+	close()
+}
+
+// inProcess is the backend of pglimittest. Its database never blocks, so it needs no queue and
+// no cache, and with no goroutine it works inside and outside a testing/synctest bubble alike.
+type inProcess struct {
+	database core.Database
+	learn    func(*core.Request, *core.Outcome)
+
+	mu     sync.Mutex // keeps what is learned in the order of the decisions
+	failed atomic.Uint64
+}
+
+func (b *inProcess) do(_ context.Context, j *batch.Job) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.database.Decide([]*core.Request{&j.Request}, func(_ int, o *core.Outcome) { j.Outcome.Set(o) })
+	if j.Outcome.Err != nil {
+		b.failed.Add(1)
+		return nil //nolint:nilerr // The failure mode takes it from here.
+	}
+	j.Outcome.Sent, j.Outcome.Received = j.Start, j.Start
+	b.learn(&j.Request, &j.Outcome)
+	return nil
+}
+
+func (b *inProcess) now() core.Time   { return b.database.Now() }
+func (b *inProcess) failing() bool    { return b.database.Down() }
+func (b *inProcess) failures() uint64 { return b.failed.Load() }
+func (b *inProcess) close()           {}

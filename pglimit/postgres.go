@@ -1,0 +1,134 @@
+package pglimit
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pglimit/pglimit/internal/batch"
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/denials"
+	"github.com/pglimit/pglimit/internal/pgutil"
+	"github.com/pglimit/pglimit/internal/store"
+	"github.com/pglimit/pglimit/internal/upkeep"
+)
+
+// postgres is the backend in production. A request meets the denial cache, waits in the
+// queue, and is decided by the store.
+type postgres struct {
+	cache    *denials.Cache
+	queue    *batch.Queue
+	store    *store.Store
+	upkeep   *upkeep.Upkeep
+	activity *pgutil.Activity
+}
+
+func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config) (*postgres, error) {
+	var policies []*core.Policy
+	var failingLocally []string
+	for _, p := range l.policies {
+		if policies = append(policies, p.core); p.FailureMode == FailLocal {
+			failingLocally = append(failingLocally, p.core.Name)
+		}
+	}
+	db, err := store.Open(ctx, store.Config{
+		Pool: pool, Policies: policies, Timeout: l.config.Timeout, Clock: l.clock, Logger: l.config.Logger,
+		Decided: func(requests int) { l.batchSize.observe(int64(requests)) },
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	b := &postgres{cache: denials.NewCache(), store: db, activity: pgutil.NewActivity(pgutil.IdleAfter)}
+	b.upkeep = upkeep.Start(ctx, upkeep.Config{
+		Store: db, Clock: l.clock, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
+		Overrides: &l.fallback.Overrides, Policies: failingLocally, SweepInterval: l.config.SweepInterval,
+	})
+	b.queue = batch.New(l.queueConfig(b))
+	return b, nil
+}
+
+func (l *Limiter) queueConfig(b *postgres) batch.Config {
+	return batch.Config{
+		Clock: l.clock, Timeout: l.config.Timeout, Linger: l.config.Linger,
+		NewDecider: func() core.Decider {
+			return &laneDecider{clock: l.clock, cache: b.cache, next: b.store.NewDecider(), learn: l.learn}
+		},
+		SecondLane: func(open bool) {
+			if open {
+				b.store.Grow(1)
+			} else {
+				b.store.Grow(-1)
+			}
+		},
+	}
+}
+
+func (b *postgres) do(ctx context.Context, j *batch.Job) error {
+	if queued := b.begin(j); !queued {
+		return nil
+	}
+	return j.Wait(ctx)
+}
+
+// begin sets the job's outcome, or else queues it.
+func (b *postgres) begin(j *batch.Job) (queued bool) {
+	b.activity.Touch()
+	if j.Request.Op == core.Allow && b.cache.Deny(&j.Request, j.Start, &j.Outcome) {
+		return false
+	}
+	err := store.ErrFailing
+	if !b.store.Failing() {
+		if err = b.queue.Submit(j); err == nil {
+			return true
+		}
+	}
+	if !j.Request.Op.Decides() {
+		b.cache.Forget(&j.Request)
+	}
+	j.Outcome.Err = err
+	return false
+}
+
+func (b *postgres) now() core.Time   { return b.store.Now() }
+func (b *postgres) failing() bool    { return b.store.Failing() }
+func (b *postgres) failures() uint64 { return b.store.Failures() }
+
+func (b *postgres) close() {
+	b.queue.Close()
+	b.upkeep.Stop()
+	b.store.Close()
+	b.cache.Clear()
+}
+
+// A laneDecider stands between a lane and the store. It answers the requests whose denial
+// has been cached while they waited, and learns from the others' outcomes in their order.
+type laneDecider struct {
+	clock core.Clock
+	cache *denials.Cache
+	next  core.Decider
+	learn func(*core.Request, *core.Outcome)
+
+	cached  core.Outcome
+	rest    []*core.Request
+	numbers []int // of rest, in the batch
+}
+
+func (d *laneDecider) Decide(requests []*core.Request, deliver func(int, *core.Outcome)) {
+	d.rest, d.numbers = d.rest[:0], d.numbers[:0]
+	now := d.clock.Now()
+	for n, r := range requests {
+		if r.Op == core.Allow && d.cache.Deny(r, now, &d.cached) {
+			deliver(n, &d.cached)
+		} else {
+			d.rest, d.numbers = append(d.rest, r), append(d.numbers, n)
+		}
+	}
+	d.next.Decide(d.rest, func(n int, o *core.Outcome) {
+		if o.Err == nil {
+			d.cache.Learn(d.rest[n], o)
+			d.learn(d.rest[n], o)
+		}
+		deliver(d.numbers[n], o)
+	})
+}

@@ -1,0 +1,154 @@
+-- Changes to counters that are never refused: settling a reservation, renewing its
+-- places, and Limiter.Reset. The arrays work as in decide_v2.
+
+-- The counter after a reservation's true cost has replaced its estimate. The count
+-- stops at a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF p_cost < r.cost THEN
+        RETURN pglimit.refunded(c, t, r, r.cost - p_cost, p_at);
+    ELSIF c.count >= 1e18::bigint AND pglimit.used(c, t, p_at) >= 1e18::bigint THEN
+        RETURN c;
+    END IF;
+    RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
+END $$;
+
+-- The fast path for settling. It leaves out a counter that is missing or has spilled.
+CREATE FUNCTION pglimit.settle_v2(
+    p_lock_timeout text, p_clean_version bigint,
+    -- for each meter
+    p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
+    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[])
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET enable_hashjoin = off
+SET enable_mergejoin = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    UPDATE pglimit.counters c
+    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation) = (
+            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at,
+                   (n).count, (n).total, (n).slots, (n).credit, (n).capacity, (n).generation
+            FROM (SELECT pglimit.settled(c,
+                      ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
+                          d.workspace, d.plan_limit, p_holders[d.i]),
+                      ROW(p_paid[d.i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
+                      d.cost, v_now)
+                  OFFSET 0) AS once (n)),
+        padding  = NULL,
+        revision = pglimit.next_revision(c.revision, v_call.horizon)
+    FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
+                 unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
+    WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+    RETURNING v_now, v_call.version, v_call.suspended, d.i,
+              CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
+END $$;
+
+-- Carries out requests one after another, and returns a numbered row for each item.
+-- An item's action is "settle", "renew" or "reset". If its request was skipped because
+-- of a lock, the row has a locker. A skipped reset is queued instead.
+CREATE FUNCTION pglimit.adjust_v2(
+    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    -- for each meter
+    p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
+    -- for each counter, with the bursts last
+    p_keys text[], p_meter_of integer[],
+    -- for each item; its burst is 0 unless that paid
+    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
+    p_costs bigint[], p_holders bigint[],
+    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
+    -- for each request, its last item
+    p_ends integer[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[], locker bigint)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
+    v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
+    v_first    integer            := 1;
+    v_last     integer;
+    t          pglimit.terms;
+    r          pglimit.receipt;
+    c          pglimit.counters;
+    k          integer; -- the position of c
+    m          integer;
+BEGIN
+    decided_at := pglimit.clock();
+    version    := v_call.version;
+    suspended  := v_call.suspended;
+    FOR n IN 1 .. cardinality(v_counters) LOOP
+        IF (v_counters[n]).newest_at > decided_at THEN
+            v_counters[n] := pglimit.rewound(v_counters[n], decided_at);
+            v_changed[n]  := true;
+        END IF;
+    END LOOP;
+
+    FOREACH v_last IN ARRAY p_ends LOOP
+        locker := NULL;
+        IF p_mode = 'skip' AND p_actions[v_first] <> 'reset' THEN
+            locker := (SELECT pglimit.locker(p_keys[n], p_meters[p_meter_of[n]])
+                       FROM unnest(p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) AS n
+                       WHERE n > 0 AND (v_counters[n]).key IS NULL LIMIT 1);
+        END IF;
+
+        FOR i IN v_first .. v_last LOOP
+            item  := i;
+            state := NULL;
+            k     := p_counter_of[i];
+            m     := p_meter_of[k];
+            IF locker IS NOT NULL THEN
+                NULL;
+            ELSIF (v_counters[k]).key IS NULL THEN
+                INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
+            ELSE
+                t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
+                         p_workspaces[i], p_plan_limits[i], p_holders[i]);
+                r := ROW(p_paid[i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[i]), p_generations[i], p_totals[i]);
+
+                -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
+                IF p_burst_of[i] > 0 THEN
+                    c := v_counters[p_burst_of[i]];
+                    IF p_costs[i] < r.cost OR NOT pglimit.burst_is_closed(c, t.span, decided_at) THEN
+                        k := p_burst_of[i];
+                        t := pglimit.burst_terms(c);
+                    END IF;
+                END IF;
+
+                c := v_counters[k];
+                CASE p_actions[i]
+                WHEN 'settle' THEN c := pglimit.settled(c, t, r, p_costs[i], decided_at);
+                WHEN 'renew'  THEN c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
+                WHEN 'reset'  THEN c := pglimit.cleared(c);
+                END CASE;
+                v_counters[k] := c;
+                v_changed[k]  := true;
+
+                c     := v_counters[p_counter_of[i]];
+                state := CASE WHEN c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i]) THEN pglimit.packed(c) END;
+            END IF;
+            RETURN NEXT;
+        END LOOP;
+        v_first := v_last + 1;
+    END LOOP;
+
+    PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+END $$;

@@ -1,0 +1,133 @@
+-- The token bucket. At newest_at it lacked count tokens, less credit.
+--
+-- Amounts below one token are counted in parts, and a token has as many parts as the
+-- window has microseconds. A limit of n then refills exactly n parts a microsecond,
+-- so nothing is rounded and nothing drifts. Products of parts need numeric.
+
+-- Under another limit than the policy's, the capacity changes in proportion.
+CREATE FUNCTION pglimit.scaled_capacity(p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE COST 1 AS $$
+BEGIN
+    RETURN least(greatest(div(p_policy_capacity::numeric * p_limit, p_policy_limit), least(p_limit, 1)), 1e15);
+END $$;
+
+CREATE FUNCTION pglimit.bucket_capacity(p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_policy_capacity IS NULL THEN p_limit
+            WHEN p_limit = p_policy_limit  THEN p_policy_capacity
+            ELSE pglimit.scaled_capacity(p_limit, p_policy_limit, p_policy_capacity) END;
+
+-- A higher limit refills at once, and a lower one from the next admitted request on.
+-- So a bucket is always full by the time that the sweep, which knows only the row, deletes it.
+CREATE FUNCTION pglimit.bucket_rate(c pglimit.counters, p_limit bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN greatest(c.max_requests, p_limit);
+
+-- The parts that have refilled by p_at, counted from the last whole token.
+CREATE FUNCTION pglimit.bucket_refill(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS numeric
+LANGUAGE sql STABLE
+RETURN pglimit.span_micros(p_at - c.newest_at)::numeric * pglimit.bucket_rate(c, p_limit) + coalesce(c.credit, 0);
+
+CREATE FUNCTION pglimit.bucket_used(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN c.count - least(div(pglimit.bucket_refill(c, p_limit, p_at), pglimit.span_micros(c.span)), c.count)::bigint;
+
+-- What has refilled of the next token. A full bucket refills no further.
+CREATE FUNCTION pglimit.bucket_credit(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN mod(least(pglimit.bucket_refill(c, p_limit, p_at), c.count::numeric * pglimit.span_micros(c.span)),
+           pglimit.span_micros(c.span))::bigint;
+
+-- A wait is at most ten years, which keeps any debt within the range of a timestamp.
+CREATE FUNCTION pglimit.bucket_falls_to(c pglimit.counters, p_limit bigint, p_keep bigint) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_rate  bigint  := pglimit.bucket_rate(c, p_limit);
+    v_parts numeric := (c.count - p_keep)::numeric * pglimit.span_micros(c.span) - c.credit;
+BEGIN
+    RETURN c.newest_at + pglimit.span_of(least(div(v_parts + v_rate - 1, v_rate), 315360000000000)::bigint);
+END $$;
+
+CREATE FUNCTION pglimit.bucket_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pglimit.with_state(c, t, c.span, p_at, p_at,
+        p_count    => pglimit.bucket_used(c, t.max_requests, p_at) + p_cost,
+        p_total    => pglimit.wrapped(coalesce(c.total, 0) + p_cost),
+        p_credit   => pglimit.bucket_credit(c, t.max_requests, p_at),
+        p_capacity => t.capacity);
+END $$;
+
+-- Tokens that have refilled cannot be given back as well, or the bucket could admit
+-- more than its capacity at once. What the bucket has lacked ever since the payment
+-- is at least what it lacks now less all later costs, and at least the payment
+-- less the refill since.
+CREATE FUNCTION pglimit.bucket_refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
+RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_token  numeric := pglimit.span_micros(c.span);
+    v_lack   numeric := c.count * v_token - pglimit.bucket_refill(c, t.max_requests, p_at);
+    v_refund numeric := least(p_amount * v_token, v_lack, greatest(
+        v_lack - pglimit.wrapped(c.total - r.total) * v_token,
+        r.cost * v_token - pglimit.span_micros(p_at - r.paid_at)::numeric * pglimit.bucket_rate(c, t.max_requests)));
+BEGIN
+    IF c.generation = r.generation AND v_refund > 0 THEN
+        c.count        := div(v_lack - v_refund + v_token - 1, v_token);
+        c.credit       := c.count * v_token - (v_lack - v_refund);
+        c.window_start := p_at;
+        c.newest_at    := p_at;
+    END IF;
+    RETURN c;
+END $$;
+
+-- The fast path.
+CREATE FUNCTION pglimit.spend_token_bucket_v2(
+    p_lock_timeout text, p_clean_version bigint,
+    -- for each meter
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    INSERT INTO pglimit.counters AS c
+        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, credit, capacity)
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
+           v_now, v_now, d.cost, d.cost, 0, its.capacity
+    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
+                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d,
+         LATERAL (SELECT pglimit.bucket_capacity(d.max_requests, p_limits[d.m], p_capacities[d.m])) AS its (capacity)
+    WHERE d.cost <= its.capacity
+    ON CONFLICT (key, meter) DO UPDATE
+    SET padding      = NULL,
+        revision     = pglimit.next_revision(c.revision, v_call.horizon),
+        workspace    = excluded.workspace,
+        plan_limit   = excluded.plan_limit,
+        max_requests = excluded.max_requests,
+        capacity     = excluded.capacity,
+        window_start = v_now,
+        newest_at    = v_now,
+        count        = pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count,
+        total        = pglimit.wrapped(coalesce(c.total, 0) + excluded.count),
+        credit       = pglimit.bucket_credit(c, excluded.max_requests, v_now)
+    WHERE pglimit.suits_fast_path(c, v_now)
+      AND (c.count + excluded.count <= excluded.capacity
+           OR pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count <= excluded.capacity)
+    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter, c.max_requests, c.capacity - c.count,
+              v_now + pglimit.span_of((pglimit.span_micros(c.span) - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
+              CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
+END $$;
