@@ -17,7 +17,7 @@ func ErrorBody(w http.ResponseWriter, _ *http.Request, f Refusal) {
 	}
 	writeJSON(w, f.Status, "application/json", struct {
 		Error detail `json:"error"`
-	}{detail{cmp.Or(failureCodes[f.Status], "RATE_LIMIT_EXCEEDED"), f.Message, f.RetryAfter}})
+	}{detail{cmp.Or(f.code(), "RATE_LIMIT_EXCEEDED"), f.Message, f.RetryAfter}})
 }
 
 // EnvelopeBody is a [Config.Body] for APIs that wrap every response:
@@ -33,24 +33,35 @@ func EnvelopeBody(w http.ResponseWriter, _ *http.Request, f Refusal) {
 	writeJSON(w, f.Status, "application/json", struct {
 		Success bool   `json:"success"`
 		Error   detail `json:"error"`
-	}{Error: detail{f.Status, cmp.Or(failureCodes[f.Status], "RATE_LIMITED"), f.Message, f.RetryAfter}})
+	}{Error: detail{f.Status, cmp.Or(f.code(), "RATE_LIMITED"), f.Message, f.RetryAfter}})
 }
 
 // ProblemBody is a [Config.Body] that writes the application/problem+json of
 // RFC 9457:
 //
 //	{"type":"about:blank","title":"Too Many Requests","status":429,"detail":"…","retry_after":14}
+//
+// A refusal other than an ordinary 429 also has a "code", as in the other bodies.
 func ProblemBody(w http.ResponseWriter, _ *http.Request, f Refusal) {
 	writeJSON(w, f.Status, "application/problem+json", struct {
 		Type       string `json:"type"`
 		Title      string `json:"title"`
 		Status     int    `json:"status"`
+		Code       string `json:"code,omitempty"`
 		Detail     string `json:"detail"`
 		RetryAfter int    `json:"retry_after,omitempty"`
-	}{"about:blank", http.StatusText(f.Status), f.Status, f.Message, f.RetryAfter})
+	}{"about:blank", http.StatusText(f.Status), f.Status, f.code(), f.Message, f.RetryAfter})
 }
 
-// failureCodes are the codes that the bodies share. Each has its own for a 429.
+// code returns the error code that all bodies use for f. It is empty for an
+// ordinary 429, for which each body has its own.
+func (f Refusal) code() string {
+	if f.Decision.NeverFits {
+		return "REQUEST_EXCEEDS_LIMIT"
+	}
+	return failureCodes[f.Status]
+}
+
 var failureCodes = map[int]string{
 	http.StatusUnauthorized:        "UNAUTHENTICATED",
 	http.StatusInternalServerError: "INTERNAL_ERROR",

@@ -2,7 +2,8 @@ package httpmw
 
 import (
 	"errors"
-	"net/netip"
+
+	"github.com/pglimit/pglimit/pglimit"
 )
 
 // ErrUnauthenticated is the error that [Config.Identify] returns, or wraps, to
@@ -32,15 +33,6 @@ type Caller struct {
 	Exempt bool
 }
 
-// ByAddress returns the Caller of an anonymous request. Its Key is
-// "ip:192.0.2.7" for IPv4 and "ip:2001:db8::/64" for IPv6, where one client can
-// pick any address of a /64. The zero address gives a Caller with no Key.
-func ByAddress(addr netip.Addr) Caller {
-	switch addr = addr.Unmap(); {
-	case addr.Is4():
-		return Caller{Key: "ip:" + addr.String()}
-	case addr.Is6():
-		return Caller{Key: "ip:" + netip.PrefixFrom(addr, 64).Masked().String()}
-	}
-	return Caller{}
+func (c Caller) request(policies []string, cost int) pglimit.Request {
+	return pglimit.Request{Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Policies: policies, Cost: cost}
 }

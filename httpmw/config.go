@@ -28,7 +28,8 @@ type Config struct {
 	// as a ceiling for the workspace or a shadow on trial.
 	Also []string
 
-	// Rules are the exceptions for single routes.
+	// Rules are the exceptions for single routes of a chi router. On other
+	// routers, give each rule to [Middleware.With].
 	Rules []Rule
 
 	// Body writes the status and body of a refused request, whose other headers
@@ -43,12 +44,17 @@ type Config struct {
 	// Message replaces the text of a 429. Returning "" keeps the built-in one.
 	Message func(*http.Request, pglimit.Decision) string
 
-	// IETFHeaders adds the RateLimit and RateLimit-Policy fields, in the form of
+	// Headers names the limit headers, which are [DefaultHeaders] unless set. A
+	// header with no name is not sent, so &Headers{} hides them all.
+	Headers *Headers
+
+	// IETFHeaders adds RateLimit, for the limit that binds, and RateLimit-Policy,
+	// which lists every enforced policy of the request. They have the form of
 	// drafts 8 to 11 of draft-ietf-httpapi-ratelimit-headers.
 	IETFHeaders bool
 
-	// Logger hears of mistakes in the wiring, each kind at most once in ten
-	// seconds. It is [slog.Default] unless set.
+	// Logger receives set-up mistakes and the causes of 500s, each kind at most
+	// once in ten seconds. It is [slog.Default] unless set.
 	Logger *slog.Logger
 }
 
@@ -59,6 +65,7 @@ func (c Config) withDefaults() Config {
 	if c.Body == nil {
 		c.Body = ErrorBody
 	}
+	c.Headers = cmp.Or(c.Headers, DefaultHeaders())
 	c.Language = cmp.Or(strings.TrimSpace(c.Language), "en")
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	c.Also = slices.Clone(c.Also)
@@ -82,10 +89,10 @@ func (c Config) validate(policies []pglimit.Policy) error {
 	first := make(map[endpoint]int, len(c.Rules))
 	for i, rule := range c.Rules {
 		if err := rule.validate(policies); err != nil {
-			return rule.fault(i, err)
+			return rule.errorAt(i, err)
 		}
 		if j, ok := first[rule.endpoint()]; ok {
-			return rule.fault(i, fmt.Errorf("repeats Config.Rules[%d]; merge the two", j))
+			return rule.errorAt(i, fmt.Errorf("repeats Config.Rules[%d]; merge the two", j))
 		}
 		first[rule.endpoint()] = i
 	}

@@ -27,6 +27,7 @@ func TestMain(m *testing.M) {
 func TestDocsShowTestedCode(t *testing.T) {
 	doctest.GoBlocksAreTested(t, "docs/http.md", "httpmw")
 	doctest.GoBlocksAreTested(t, "docs/httprate.md", "httpmw")
+	doctest.GoBlocksAreTested(t, "docs/recipes.md", "httpmw", "recipes")
 }
 
 // start is off the second, so that rounding shows.

@@ -14,8 +14,8 @@ import (
 // ignored, so that a denial stays cheap.
 const maxAcceptLanguage = 512
 
-// A phrasebook is everything that the middleware says in one language.
-type phrasebook struct {
+// A translation is everything that the middleware says in one language.
+type translation struct {
 	tag       language.Tag
 	exceeded  string // takes the requests, the window and the wait
 	neverFits string // takes the requests and the window
@@ -39,7 +39,7 @@ func (n noun) count(number int) string {
 	return strings.Replace(n.many, "#", strconv.Itoa(number), 1)
 }
 
-var english = &phrasebook{
+var english = &translation{
 	tag:       language.English,
 	exceeded:  "Rate limit exceeded: %s %s. Try again in %s.",
 	neverFits: "This request can never fit the rate limit of %s %s. Waiting will not help.",
@@ -55,7 +55,7 @@ var english = &phrasebook{
 	perHour:   noun{one: "per hour", many: "per # hours"},
 }
 
-var hebrew = &phrasebook{
+var hebrew = &translation{
 	tag:       language.Hebrew,
 	exceeded:  "חריגה ממגבלת הקצב: %s %s. אפשר לנסות שוב בעוד %s.",
 	neverFits: "הבקשה חורגת כשלעצמה ממגבלת הקצב: %s %s. המתנה לא תועיל.",
@@ -72,35 +72,35 @@ var hebrew = &phrasebook{
 }
 
 var (
-	phrasebooks = []*phrasebook{english, hebrew}
-	matcher     = language.NewMatcher([]language.Tag{english.tag, hebrew.tag})
+	translations = []*translation{english, hebrew}
+	matcher      = language.NewMatcher([]language.Tag{english.tag, hebrew.tag})
 )
 
-func (b *phrasebook) message(f Refusal) string {
+func (t *translation) message(f Refusal) string {
 	if f.Status != http.StatusTooManyRequests {
-		return b.failures[f.Status]
+		return t.failures[f.Status]
 	}
-	requests, window := b.requests.count(f.Decision.Limit), b.per(f.Decision.Window)
+	requests, window := t.requests.count(f.Decision.Limit), t.per(f.Decision.Window)
 	if f.Decision.NeverFits {
-		return fmt.Sprintf(b.neverFits, requests, window)
+		return fmt.Sprintf(t.neverFits, requests, window)
 	}
-	return fmt.Sprintf(b.exceeded, requests, window, b.seconds.count(f.RetryAfter))
+	return fmt.Sprintf(t.exceeded, requests, window, t.seconds.count(f.RetryAfter))
 }
 
 // per names a window in the largest unit that divides it.
-func (b *phrasebook) per(window time.Duration) string {
+func (t *translation) per(window time.Duration) string {
 	switch {
 	case window%time.Hour == 0:
-		return b.perHour.count(int(window / time.Hour))
+		return t.perHour.count(int(window / time.Hour))
 	case window%time.Minute == 0:
-		return b.perMinute.count(int(window / time.Minute))
+		return t.perMinute.count(int(window / time.Minute))
 	}
-	return b.perSecond.count(seconds(window))
+	return t.perSecond.count(seconds(window))
 }
 
-// match returns the phrasebook for a list of languages in the syntax of
+// match returns the translation for a list of languages in the syntax of
 // Accept-Language, or nil if the list is malformed or asks for none of them.
-func match(list string) *phrasebook {
+func match(list string) *translation {
 	tags, _, err := language.ParseAcceptLanguage(list)
 	if err != nil {
 		return nil
@@ -109,20 +109,20 @@ func match(list string) *phrasebook {
 	if confidence == language.No {
 		return nil
 	}
-	return phrasebooks[i]
+	return translations[i]
 }
 
-func parseLanguage(name string) (*phrasebook, error) {
-	if book := match(name); book != nil {
-		return book, nil
+func parseLanguage(name string) (*translation, error) {
+	if t := match(name); t != nil {
+		return t, nil
 	}
 	return nil, fmt.Errorf(`httpmw: Config.Language is %q, must be "en" or "he"`, name)
 }
 
-func negotiate(r *http.Request, fallback *phrasebook) *phrasebook {
+func negotiate(r *http.Request, fallback *translation) *translation {
 	if list := strings.Join(r.Header.Values("Accept-Language"), ","); list != "" && len(list) <= maxAcceptLanguage {
-		if book := match(list); book != nil {
-			return book
+		if t := match(list); t != nil {
+			return t
 		}
 	}
 	return fallback

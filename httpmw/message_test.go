@@ -41,7 +41,7 @@ func TestMessagesAgreeInNumber(t *testing.T) {
 }
 
 func TestEveryFailureHasAMessageInEveryLanguage(t *testing.T) {
-	for _, book := range phrasebooks {
+	for _, book := range translations {
 		for status := range failureCodes {
 			if book.message(Refusal{Status: status}) == "" {
 				t.Errorf("no message for %d in %v", status, book.tag)

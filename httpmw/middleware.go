@@ -1,9 +1,9 @@
 package httpmw
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -14,14 +14,20 @@ import (
 )
 
 // A Middleware limits HTTP requests. It is safe for concurrent use.
+//
+// A request may pass through one Middleware several times, by Handler and by
+// With. It is identified the first time, and spends from each policy once.
 type Middleware struct {
 	cfg      Config
 	allow    allowFunc
-	language *phrasebook
+	policies []pglimit.Policy
+	headers  headerNames
+	language *translation
 
-	checked atomic.Pointer[chi.Routes] // the router that Check accepted
-	tables  sync.Map                   // root chi.Routes → *table
-	logged  sync.Map                   // log message → time.Time when it was last written
+	usesWith atomic.Bool                // whether With has been called
+	checked  atomic.Pointer[chi.Routes] // the router that Check accepted
+	tables   sync.Map                   // outermost chi.Routes → *table
+	logged   sync.Map                   // log message → time.Time when it was last written
 }
 
 // New returns a Middleware that decides with lim. An error names the field of
@@ -44,126 +50,151 @@ func newMiddleware(allow allowFunc, policies []pglimit.Policy, cfg Config) (*Mid
 	if err != nil {
 		return nil, err
 	}
-	return &Middleware{cfg: cfg, allow: allow, language: language}, nil
+	headers, err := cfg.Headers.parse()
+	if err != nil {
+		return nil, err
+	}
+	return &Middleware{cfg: cfg, allow: allow, policies: policies, headers: headers, language: language}, nil
 }
 
-// Handler limits the requests to next. Pass it to Use or With, after
-// authentication and after any middleware of the application's own that
-// rewrites the path or method. chi's CleanPath, StripSlashes, URLFormat and
-// GetHead may stand on either side.
+// Handler limits the requests to next. Pass it to chi's Use, or wrap any other
+// router in it. It goes after authentication, and after any middleware of the
+// application's own that rewrites the path or method. chi's CleanPath,
+// StripSlashes, URLFormat and GetHead may stand on either side.
 //
 // A CORS preflight is not counted. It gets a 204 here in place of reaching a
 // handler that serves every method, so put the CORS middleware first.
 //
-// Middlewares may be stacked. Each spends for itself, and the response shows the
-// tightest limit.
+// Different Middlewares may be stacked. Each spends for itself, and the response
+// shows the tightest limit.
+//
+// Handler panics if next is an [http.ServeMux] and [Config.Rules] names one of
+// its routes. Such a route takes its rule from [Middleware.With].
 func (m *Middleware) Handler(next http.Handler) http.Handler {
-	return &handler{m, next}
+	if mux, ok := next.(*http.ServeMux); ok {
+		for i, rule := range m.cfg.Rules {
+			if hasRouteFor(mux, rule) {
+				panic(rule.errorAt(i, errNotChi(mux)))
+			}
+		}
+	}
+	return &handler{m: m, next: next}
 }
 
+// With returns a middleware that limits requests under rule, on any router:
+//
+//	mux.Handle("POST /export", mw.With(httpmw.Rule{Tier: httpmw.TierBulk})(export))
+//
+// It works alone or behind [Middleware.Handler]. Handler looks ahead through chi
+// and [http.ServeMux] and applies the rule in place of its own. Where it cannot
+// see the rule, it has already spent from the request's tier: the rule then adds
+// the policies and the cost that are missing, and gives nothing back.
+//
+// Several rules on the way to one handler add up. The request spends the highest
+// of their costs from all of their policies, and is exempt only if all are Exempt.
+//
+// With panics if the rule has a Method or a Pattern, or is one that [New] refuses.
+func (m *Middleware) With(rule Rule) func(http.Handler) http.Handler {
+	rule = rule.normalized()
+	if err := rule.validateForWith(m.policies); err != nil {
+		panic(fmt.Errorf("httpmw: the rule given to With: %w", err))
+	}
+	m.usesWith.Store(true)
+	return withRule{m, rule}.wrap
+}
+
+// withRule.wrap is a method and not a closure so that sameCode can recognise it.
+type withRule struct {
+	m    *Middleware
+	rule Rule
+}
+
+func (w withRule) wrap(next http.Handler) http.Handler {
+	return &handler{m: w.m, rule: w.rule, fromWith: true, next: next}
+}
+
+// A handler is one place where a Middleware is installed.
 type handler struct {
-	*Middleware
-	next http.Handler
+	m        *Middleware
+	rule     Rule
+	fromWith bool
+	next     http.Handler
 }
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if isPreflight(r) {
-		h.preflight(w, r)
+		h.servePreflight(w, r)
 		return
 	}
 	rule, err := h.ruleFor(r)
 	if err != nil {
-		h.fail(w, r, err)
+		h.m.fail(w, r, err)
+		return
+	}
+	if earlier := h.earlierAdmission(r); earlier != nil {
+		h.serveAgain(w, r, earlier, rule)
 		return
 	}
 	if rule.Exempt {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	caller, err := h.cfg.Identify(r)
+	caller, err := h.m.cfg.Identify(r)
 	switch {
 	case err != nil:
-		h.fail(w, r, identifyError{err})
+		h.m.fail(w, r, identifyError{err})
 	case caller.Exempt:
 		h.next.ServeHTTP(w, r)
 	case caller.Key == "":
-		h.fail(w, r, errNoKey)
+		h.m.fail(w, r, errNoKey)
 	default:
-		h.limit(w, r, caller, rule)
-	}
-}
-
-func (h *handler) limit(w http.ResponseWriter, r *http.Request, caller Caller, rule Rule) {
-	tier := rule.Tier
-	if tier == "" {
-		tier = cmp.Or(h.cfg.Tier(r), pglimit.DefaultPolicy)
-	}
-	ctx := &decided{Context: r.Context()}
-	policies := append(append(append(ctx.policies[:0], tier), h.cfg.Also...), rule.Also...)
-	d, ok := h.decide(w, r, &ctx.values, pglimit.Request{
-		Key: caller.Key, Workspace: caller.Workspace, App: caller.App,
-		Policies: policies, Cost: rule.Cost, Limits: caller.Limits,
-	})
-	if ok {
-		ctx.decision, ctx.request = d, *r.WithContext(ctx)
-		h.next.ServeHTTP(w, &ctx.request)
+		h.serveFirst(w, r, caller, rule)
 	}
 }
 
 // Admit decides req inside a handler, for a key that only the handler knows, as
 // on a login. It sets the limit headers and reports whether to go on. If not, it
-// has written the whole response. Identify, tiers and rules play no part.
+// has written the whole response. Identify, tiers and rules play no part, and
+// every call spends.
 func (m *Middleware) Admit(w http.ResponseWriter, r *http.Request, req pglimit.Request) bool {
-	_, ok := m.decide(w, r, new(headerValues), req)
-	return ok
+	return m.decide(w, r, newAdmission(r), req)
 }
 
-// decide answers a request that is not admitted. For one that is, it returns the
-// tighter of this decision and that of an outer Handler.
-func (m *Middleware) decide(w http.ResponseWriter, r *http.Request, values *headerValues, req pglimit.Request) (pglimit.Decision, bool) {
+// decide is the only caller of the limiter. It records the decision in a and in
+// the response's headers, and answers a request that is not admitted.
+func (m *Middleware) decide(w http.ResponseWriter, r *http.Request, a *admission, req pglimit.Request) bool {
+	var states []pglimit.State
+	if m.cfg.IETFHeaders && req.States == nil {
+		a.states = make([]pglimit.State, 0, len(req.Policies))
+		req.States = &a.states
+	}
 	d, err := m.allow(r.Context(), req)
 	if err != nil {
 		m.fail(w, r, err)
-		return d, false
+		return false
 	}
+	if m.cfg.IETFHeaders {
+		states = *req.States
+	}
+	a.headers.format(&m.headers, d, states, m.cfg.IETFHeaders)
+	a.decision = d
+
 	if !d.Allowed {
-		m.deny(w, r, d)
-		return d, false
+		// The limiter saw only the part of the cost that was still unpaid.
+		if req.Cost < a.rule.cost() && a.rule.cost() > d.Limit {
+			a.decision.NeverFits = true
+		}
+		a.headers.write(w.Header())
+		m.deny(w, r.WithContext(a), a.decision)
+		return false
 	}
-	if outer, ok := FromContext(r.Context()); ok && outer.Policy != "" && !tighter(d, outer) {
-		return outer, true
+	outerBinds := a.outer != nil && a.outer.decision.Policy != "" && !tighter(d, a.outer.decision)
+	if outerBinds {
+		a.decision = a.outer.decision
 	}
-	// An earlier Admit leaves no trace in the context, only in the headers.
-	if tighter(d, shownIn(w.Header())) {
-		setHeaders(w.Header(), values, d, m.cfg.IETFHeaders)
+	// Headers that hide what remains cannot be compared, so the decisions are.
+	if a.headers.showsRemaining() || !outerBinds || *a.outer.headers.names != m.headers {
+		a.headers.writeIfTighter(w.Header())
 	}
-	return d, true
-}
-
-// FromContext returns the decision that admitted a request, or the tightest one
-// if Handlers are stacked. It reports false for a request that was not counted.
-func FromContext(ctx context.Context) (pglimit.Decision, bool) {
-	if c, ok := ctx.Value(decidedKey{}).(*decided); ok {
-		return c.decision, true
-	}
-	return pglimit.Decision{}, false
-}
-
-type decidedKey struct{}
-
-// decided is an admitted request's context. It also holds whatever else the
-// request needs on the heap, so that all of it takes one allocation.
-type decided struct {
-	context.Context
-	decision pglimit.Decision
-	request  http.Request
-	policies [4]string
-	values   headerValues
-}
-
-func (c *decided) Value(key any) any {
-	if key == (decidedKey{}) {
-		return c
-	}
-	return c.Context.Value(key)
+	return true
 }

@@ -1,6 +1,9 @@
 package httpmw
 
-import "net/http"
+import (
+	"net/http"
+	"strings"
+)
 
 const headerRequestMethod = "Access-Control-Request-Method"
 
@@ -11,11 +14,11 @@ func isPreflight(r *http.Request) bool {
 		r.ContentLength == 0 && r.Header.Get("Origin") != "" && r.Header.Get(headerRequestMethod) != ""
 }
 
-// preflight neither counts nor identifies. Any client can send that shape, so
-// it must not reach a handler that would do its ordinary work.
-func (h *handler) preflight(w http.ResponseWriter, r *http.Request) {
+// servePreflight neither counts nor identifies. Any client can send a request of
+// that shape, so it must not reach a handler that would do its ordinary work.
+func (h *handler) servePreflight(w http.ResponseWriter, r *http.Request) {
 	if h.expectsPreflight(r) {
-		h.next.ServeHTTP(bodiless{w}, r)
+		serveWithoutBody(h.next, w, r)
 	} else {
 		w.WriteHeader(http.StatusNoContent)
 	}
@@ -23,20 +26,30 @@ func (h *handler) preflight(w http.ResponseWriter, r *http.Request) {
 
 // expectsPreflight reports whether r is headed for a route that is meant for
 // OPTIONS or exempt, or else for chi's 405, on the way to which a CORS middleware
-// may answer. Where no router can be seen, it is not.
-func (m *Middleware) expectsPreflight(r *http.Request) bool {
-	rctx := routeContext(r)
-	t, err := m.tableFor(r.Context(), rctx.Routes)
-	if err != nil {
-		return false
+// may answer. It reports false if it cannot find the route.
+func (h *handler) expectsPreflight(r *http.Request) bool {
+	ahead := h.follow(r)
+	if strings.HasPrefix(ahead.pattern, http.MethodOptions) {
+		return true
 	}
-	if to := t.resume(r, rctx, http.MethodOptions); to != nil {
-		return !to.everyMethod || to.rule.Exempt
+	t := h.tableFor(r, ahead)
+	if t == nil {
+		return ahead.rule.Exempt
 	}
-	return t.resume(r, rctx, r.Header.Get(headerRequestMethod)) != nil
+	to := t.lookUp(r, http.MethodOptions)
+	switch {
+	case to.rule.plus(ahead.rule).Exempt:
+		return true
+	case to.found:
+		return !to.everyMethod
+	}
+	return t.lookUp(r, r.Header.Get(headerRequestMethod)).found
 }
 
-// bodiless drops the body of a preflight's response, which no browser reads.
-type bodiless struct{ http.ResponseWriter }
-
-func (bodiless) Write(p []byte) (int, error) { return len(p), nil }
+// serveWithoutBody drops the body of a response, which no browser reads after a
+// preflight, along with the headers that would make a client wait for it.
+func serveWithoutBody(next http.Handler, w http.ResponseWriter, r *http.Request) {
+	writer := &responseWriter{ResponseWriter: w, dropBody: true}
+	next.ServeHTTP(writer.withOptionalMethods(), r)
+	writer.beforeStatus(http.StatusOK)
+}

@@ -64,7 +64,7 @@ func TestOwnMessageStaysText(t *testing.T) {
 	}).Handler)
 	w := send(r, "GET /", `X-Say: "<b>`)
 	expect(t, w, 429, "Content-Language: ")
-	equal(t, "body", w.Body.String(), `{"error":{"code":"RATE_LIMIT_EXCEEDED","message":"\"\u003cb\u003e","retry_after":60}}`+"\n")
+	equal(t, "body", w.Body.String(), `{"error":{"code":"REQUEST_EXCEEDS_LIMIT","message":"\"\u003cb\u003e","retry_after":60}}`+"\n")
 	equal(t, "built-in message", strings.Contains(send(r, "GET /").Body.String(), "can never fit"), true)
 }
 
@@ -82,10 +82,11 @@ func TestFailuresLeakNothing(t *testing.T) {
 		"Identify fails":  {err: errors.New("no such key: " + secret), status: 500, code: "INTERNAL_ERROR", log: "Identify failed"},
 		"unauthenticated": {err: fmt.Errorf("%s: %w", secret, httpmw.ErrUnauthenticated), status: 401, code: "UNAUTHENTICATED"},
 		"Identify is late": {
-			err: fmt.Errorf("%s: %w", secret, context.DeadlineExceeded), status: 503, code: "SERVICE_UNAVAILABLE",
+			err: fmt.Errorf("%s: %w", secret, context.DeadlineExceeded), status: 500, code: "INTERNAL_ERROR", log: "Identify failed",
 		},
-		"nobody":       {caller: httpmw.Caller{Workspace: "acme"}, status: 500, code: "INTERNAL_ERROR", log: "neither Key nor Exempt"},
-		"unknown tier": {caller: httpmw.Caller{Key: secret}, tier: "gold", status: 500, code: "INTERNAL_ERROR", log: "gold"},
+		"Identify is cancelled": {err: context.Canceled, status: 500, code: "INTERNAL_ERROR", log: "Identify failed"},
+		"nobody":                {caller: httpmw.Caller{Workspace: "acme"}, status: 500, code: "INTERNAL_ERROR", log: "neither Key nor Exempt"},
+		"unknown tier":          {caller: httpmw.Caller{Key: secret}, tier: "gold", status: 500, code: "INTERNAL_ERROR", log: "gold"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var log strings.Builder

@@ -10,9 +10,11 @@ import (
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-// A Rule changes how one route is limited. It applies to the requests that chi
-// serves with that route, however their paths are spelled. At most one rule
-// applies to a request: the one for its method, else the one for any method.
+// A Rule changes how one route is limited.
+//
+// Given to [Middleware.With], it has no Method or Pattern. In [Config.Rules], it
+// applies to the requests that chi serves with the route that it names, however
+// their paths are spelled, and a rule for the method replaces one for any method.
 type Rule struct {
 	// Method is the route's method, or empty for all its methods. A HEAD that
 	// chi's GetHead serves with a GET route is under the rule for GET.
@@ -55,17 +57,59 @@ func (r Rule) normalized() Rule {
 	return r
 }
 
+// isZero reports whether the rule changes nothing.
+func (r Rule) isZero() bool { return !r.Exempt && !r.setsLimits() }
+
+func (r Rule) setsLimits() bool { return r.Tier != "" || len(r.Also) > 0 || r.Cost != 0 }
+
+func (r Rule) cost() int { return max(r.Cost, 1) }
+
+// plus returns the rule for a request that meets both r and other. Adding a rule
+// twice changes nothing, so a rule may be applied ahead of its place and there too.
+func (r Rule) plus(other Rule) Rule {
+	switch {
+	case r.isZero(), r.Exempt && other.setsLimits():
+		return other
+	case !other.setsLimits():
+		return r
+	}
+	r.Tier, r.Cost = cmp.Or(r.Tier, other.Tier), max(r.Cost, other.Cost)
+	r.addPolicy(other.Tier)
+	for _, policy := range other.Also {
+		r.addPolicy(policy)
+	}
+	return r
+}
+
+func (r *Rule) addPolicy(name string) {
+	if name != "" && name != r.Tier && !slices.Contains(r.Also, name) {
+		r.Also = append(slices.Clip(r.Also), name) // Clip keeps other copies of the rule as they are.
+	}
+}
+
 func (r Rule) validate(policies []pglimit.Policy) error {
-	limits := r.Tier != "" || len(r.Also) > 0 || r.Cost != 0
 	switch {
 	case !strings.HasPrefix(r.Pattern, "/"):
 		return fmt.Errorf("field Pattern is %q, must begin with '/'", r.Pattern)
-	case r.Cost < 0 || r.Cost > pglimit.MaxLimit:
-		return fmt.Errorf("field Cost is %d, must be from 1 to %d", r.Cost, pglimit.MaxLimit)
-	case r.Exempt && limits:
-		return errors.New("field Exempt is set, so Tier, Also and Cost must not be")
-	case !r.Exempt && !limits:
+	case r.isZero():
 		return errors.New("changes nothing, must set Tier, Also, Cost or Exempt")
+	}
+	return r.validateLimits(policies)
+}
+
+func (r Rule) validateForWith(policies []pglimit.Policy) error {
+	if r.Method != "" || r.Pattern != "" {
+		return errors.New("fields Method and Pattern must be empty, because the router chooses the route")
+	}
+	return r.validateLimits(policies)
+}
+
+func (r Rule) validateLimits(policies []pglimit.Policy) error {
+	switch {
+	case r.Cost < 0 || int64(r.Cost) > pglimit.MaxLimit:
+		return fmt.Errorf("field Cost is %d, must be from 1 to %d", r.Cost, int64(pglimit.MaxLimit))
+	case r.Exempt && r.setsLimits():
+		return errors.New("field Exempt is set, so Tier, Also and Cost must not be")
 	}
 	if r.Tier != "" {
 		if err := checkPolicies(policies, r.Tier); err != nil {
@@ -78,6 +122,7 @@ func (r Rule) validate(policies []pglimit.Policy) error {
 	return nil
 }
 
-func (r Rule) fault(index int, err error) error {
+// errorAt names the rule as the one at index in Config.Rules.
+func (r Rule) errorAt(index int, err error) error {
 	return fmt.Errorf("httpmw: Config.Rules[%d] (%s): %w", index, endpoint{r.Method, r.Pattern}, err)
 }

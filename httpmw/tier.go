@@ -29,7 +29,8 @@ func TierPolicies() []pglimit.Policy {
 }
 
 // MethodTier is a [Config.Tier] for the [TierPolicies]: write for POST, PUT and
-// PATCH, destructive for DELETE, and standard for any other method.
+// PATCH, destructive for DELETE, and standard for any other method, which
+// includes the safe ones: GET, HEAD, OPTIONS and QUERY.
 func MethodTier(r *http.Request) string {
 	switch routeMethod(r, routeContext(r)) {
 	case http.MethodPost, http.MethodPut, http.MethodPatch:
