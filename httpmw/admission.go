@@ -18,12 +18,9 @@ type admission struct {
 	context.Context
 	outer *admission // the request's previous admission, by any Middleware
 
-	// These say what the request has spent. Admit leaves them unset.
-	first    *handler // where the request first met this Middleware
-	uri      string   // the request's RequestURI at that point
-	caller   Caller
-	rule     Rule     // the sum of the rules met so far
-	policies []string // the tier comes first; the rule's cost is spent from each
+	// Admit leaves these unset.
+	account
+	charged []string // the policies whose spending this decision raised to the rule's cost
 
 	decision pglimit.Decision // the tighter of this decision and outer's
 	states   []pglimit.State
@@ -32,6 +29,22 @@ type admission struct {
 	request     http.Request
 	writer      responseWriter
 	policyArray [4]string
+}
+
+// An account is what one Middleware knows of a request that it has counted.
+type account struct {
+	origin *admission // the request's first admission by this Middleware
+	first  *handler   // the handler that made it
+	uri    string     // the request's RequestURI at that point
+	caller Caller
+	tier   string // from Config.Tier, unless the first rule had its own
+	rule   Rule   // the sum of the rules met so far
+}
+
+// policies appends the policies that the request must spend from.
+func (c *account) policies(list []string) []string {
+	list = append(list, cmp.Or(c.rule.Tier, c.tier))
+	return append(append(list, c.first.m.cfg.Also...), c.rule.Also...)
 }
 
 type admissionKey struct{}
@@ -80,14 +93,13 @@ func (h *handler) earlierAdmission(r *http.Request) *admission {
 
 // serveFirst decides a request that has spent nothing yet.
 func (h *handler) serveFirst(w http.ResponseWriter, r *http.Request, caller Caller, rule Rule) {
-	tier := rule.Tier
-	if tier == "" {
-		tier = cmp.Or(h.m.cfg.Tier(r), pglimit.DefaultPolicy)
-	}
 	a := newAdmission(r)
-	a.first, a.uri, a.caller, a.rule = h, r.RequestURI, caller, rule
-	a.policies = append(append(append(a.policyArray[:0], tier), h.m.cfg.Also...), rule.Also...)
-	if h.m.decide(w, r, a, caller.request(a.policies, rule.Cost)) {
+	a.account = account{origin: a, first: h, uri: r.RequestURI, caller: caller, rule: rule}
+	if rule.Tier == "" {
+		a.tier = cmp.Or(h.m.cfg.Tier(r), pglimit.DefaultPolicy)
+	}
+	a.charged = a.policies(a.policyArray[:0])
+	if h.m.decide(w, r, a, caller.request(a.charged, rule.Cost)) {
 		a.serve(h.next, w, r)
 	}
 }
@@ -95,46 +107,46 @@ func (h *handler) serveFirst(w http.ResponseWriter, r *http.Request, caller Call
 // serveAgain spends only what rule asks beyond the earlier admission, which is
 // nothing if the first handler could see the rule.
 func (h *handler) serveAgain(w http.ResponseWriter, r *http.Request, earlier *admission, rule Rule) {
-	sum := earlier.rule.plus(rule)
-	tierReplaced := sum.Tier != "" && earlier.rule.Tier == "" && sum.Tier != earlier.policies[0]
-	if tierReplaced || rule.Exempt && earlier.rule.isZero() {
+	account := earlier.account
+	account.rule = account.rule.plus(rule)
+	if earlier.rule.Tier == "" && rule.Tier != "" && rule.Tier != earlier.tier || rule.Exempt && earlier.rule.isZero() {
 		h.m.log(r.Context(), slog.LevelWarn, "httpmw: a request had spent from its tier before it met its rule's Tier or Exempt",
 			"Handler cannot see the rule; put With directly on the route, or limit every route by With alone")
 	}
-	var added []string
-	for _, policy := range append([]string{sum.Tier}, sum.Also...) {
-		if policy != "" && !slices.Contains(earlier.policies, policy) {
-			added = append(added, policy)
-		}
-	}
-	paid := earlier.policies
-	if tierReplaced {
-		paid = paid[1:] // The rule's cost does not apply to the tier that it replaces.
-	}
 
-	// A request has one cost for all of its policies, so the new policies and the
-	// rest of the cost take a decision each.
-	var a *admission
-	for _, req := range []pglimit.Request{
-		earlier.caller.request(added, sum.cost()),
-		earlier.caller.request(paid, sum.cost()-earlier.rule.cost()),
-	} {
-		if len(req.Policies) == 0 || req.Cost == 0 {
-			continue
-		}
-		next := newAdmission(r)
-		next.outer = cmp.Or(a, next.outer)
-		next.first, next.uri, next.caller = earlier.first, earlier.uri, earlier.caller
-		next.rule, next.policies = sum, slices.Concat(paid, added)
-		if a = next; !h.m.decide(w, r, a, req) {
-			return
+	// A request has one cost for all of its policies, so each amount that is
+	// still owed takes a decision of its own.
+	var owed []pglimit.Request
+	for _, policy := range account.policies(nil) {
+		cost := account.rule.cost() - earlier.spentFrom(policy)
+		if i := slices.IndexFunc(owed, func(req pglimit.Request) bool { return req.Cost == cost }); i >= 0 {
+			owed[i].Policies = append(owed[i].Policies, policy)
+		} else if cost > 0 {
+			owed = append(owed, account.caller.request([]string{policy}, cost))
 		}
 	}
-	if a == nil {
+	if owed == nil {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	a.serve(h.next, w, r)
+	latest := admissionIn(r.Context())
+	for _, req := range owed {
+		latest = &admission{Context: r.Context(), outer: latest, account: account, charged: req.Policies}
+		if !h.m.decide(w, r, latest, req) {
+			return
+		}
+	}
+	latest.serve(h.next, w, r)
+}
+
+// spentFrom returns how much the request has spent from a policy of a's Middleware.
+func (a *admission) spentFrom(policy string) int {
+	for each := a; each != nil; each = each.outer {
+		if each.origin == a.origin && slices.Contains(each.charged, policy) {
+			return each.rule.cost()
+		}
+	}
+	return 0
 }
 
 // serve passes an admitted request on.

@@ -26,6 +26,9 @@ func TestNewNamesTheMistake(t *testing.T) {
 		`Config.Tier names the policy "standard", must name one of the limiter's: `: {Tier: httpmw.MethodTier},
 		`Config.Tier names the policy "gold"`:                                       {Tier: httpmw.OneTier("gold")},
 		`Config.Also names the policy "Bulk"`:                                       {Also: []string{"Bulk"}},
+		`Config.Headers.Limit is "X Limit", must be a header's name`:                {Headers: &httpmw.Headers{Limit: "X Limit"}},
+		`Config.Headers.Reset is "x-a", must differ`:                                {Headers: &httpmw.Headers{Limit: "X-A", Reset: "x-a"}},
+		`Config.Headers.Window is "Retry-After", must differ`:                       {Headers: &httpmw.Headers{Window: "Retry-After"}},
 		`Config.Language is "fr"`:                                                   {Language: "fr"},
 		`Config.Language is "Hebrew"`:                                               {Language: "Hebrew"},
 

@@ -364,3 +364,99 @@ func Example_fromHttprate() {
 	show(send(r, "GET /"))
 	// Output: 200 limit=300 remaining=299
 }
+
+func ExampleMiddleware_With() {
+	lim := newLimiter(httpmw.TierPolicies()...)
+	defer lim.Close()
+	list, export, search, health := http.HandlerFunc(ok), http.HandlerFunc(ok), http.HandlerFunc(ok), http.HandlerFunc(ok)
+
+	mw, err := httpmw.New(lim, httpmw.Config{Identify: identify, Tier: httpmw.MethodTier})
+	if err != nil {
+		panic(err)
+	}
+	mux := http.NewServeMux()
+	mux.Handle("GET /documents", list)
+	mux.Handle("POST /export", mw.With(httpmw.Rule{Tier: httpmw.TierBulk})(export))
+	mux.Handle("GET /search", mw.With(httpmw.Rule{Cost: 5})(search))
+	mux.Handle("GET /healthz", mw.With(httpmw.Rule{Exempt: true})(health))
+	handler := authenticate(mw.Handler(mux))
+
+	for _, request := range []string{"GET /documents", "POST /export", "GET /search", "GET /healthz"} {
+		show(send(handler, request, "X-API-Key: secret-1"))
+	}
+	// Output:
+	// 200 limit=1000 remaining=999
+	// 200 limit=10 remaining=9
+	// 200 limit=1000 remaining=994
+	// 200 limit= remaining=
+}
+
+func ExampleMiddleware_With_chi() {
+	lim := newLimiter(httpmw.TierPolicies()...)
+	defer lim.Close()
+	mw, err := httpmw.New(lim, httpmw.Config{Identify: identify, Tier: httpmw.MethodTier})
+	if err != nil {
+		panic(err)
+	}
+	r, export := chi.NewRouter(), ok
+
+	r.Use(authenticate, mw.Handler)
+	r.With(mw.With(httpmw.Rule{Tier: httpmw.TierBulk})).Post("/export", export)
+
+	show(send(r, "POST /export", "X-API-Key: secret-1"))
+	// Output: 200 limit=10 remaining=9
+}
+
+func ExampleHeaders() {
+	lim := newLimiter()
+	defer lim.Close()
+
+	headers := httpmw.DefaultHeaders()
+	headers.Remaining = "X-Requests-Left"
+	headers.Window = ""
+	mw, err := httpmw.New(lim, httpmw.Config{Identify: identify, Headers: headers})
+	if err != nil {
+		panic(err)
+	}
+
+	w := send(behind(authenticate, mw.Handler), "GET /", "X-API-Key: secret-1")
+	show(w)
+	fmt.Printf("left=%s window=%s\n", w.Header().Get("X-Requests-Left"), w.Header().Get("X-RateLimit-Window"))
+	// Output:
+	// 200 limit=600 remaining=
+	// left=599 window=
+}
+
+// This takes the place of httprate's WithResponseHeaders and WithLimitHandler.
+func Example_fromHttprateHeaders() {
+	lim := newLimiter(pglimit.Policy{Name: pglimit.DefaultPolicy, Limit: 1, Window: time.Minute})
+	defer lim.Close()
+
+	mw, err := httpmw.New(lim, httpmw.Config{
+		Identify: identify,
+		Headers:  &httpmw.Headers{Limit: "X-Quota", Remaining: "X-Quota-Left"},
+		Body: func(w http.ResponseWriter, r *http.Request, f httpmw.Refusal) {
+			if f.Status != http.StatusTooManyRequests {
+				httpmw.ErrorBody(w, r, f)
+				return
+			}
+			w.Header().Del("Retry-After")
+			http.Error(w, fmt.Sprintf("The limit is %d.", f.Decision.Limit), f.Status)
+		},
+	})
+	if err != nil {
+		panic(err)
+	}
+
+	r := behind(authenticate, mw.Handler)
+	for range 2 {
+		w := send(r, "GET /", "X-API-Key: secret-1")
+		show(w)
+		fmt.Printf("%q %q %q\n", w.Header().Get("X-Quota"), w.Header().Get("Retry-After"), w.Body)
+	}
+	// Output:
+	// 200 limit= remaining=
+	// "1" "" "served"
+	// 429 limit= remaining=
+	// "1" "" "The limit is 1.\n"
+}

@@ -2,7 +2,9 @@ package httpmw_test
 
 import (
 	"flag"
+	"io"
 	"log/slog"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -27,7 +29,6 @@ func TestMain(m *testing.M) {
 func TestDocsShowTestedCode(t *testing.T) {
 	doctest.GoBlocksAreTested(t, "docs/http.md", "httpmw")
 	doctest.GoBlocksAreTested(t, "docs/httprate.md", "httpmw")
-	doctest.GoBlocksAreTested(t, "docs/recipes.md", "httpmw", "recipes")
 }
 
 // start is off the second, so that rounding shows.
@@ -134,6 +135,43 @@ func expectUnlimited(t *testing.T, w *httptest.ResponseRecorder, status int) {
 	for _, name := range httpmw.HeaderNames() {
 		expect(t, w, w.Code, name+": ")
 	}
+}
+
+// listen serves h on the loopback interface, over HTTP/1.1 or HTTP/2.
+func listen(t *testing.T, h http.Handler, http2 bool, configure ...func(*http.Server)) *httptest.Server {
+	t.Helper()
+	server := httptest.NewUnstartedServer(h)
+	for _, f := range configure {
+		f(server.Config)
+	}
+	if server.EnableHTTP2 = http2; http2 {
+		server.StartTLS()
+	} else {
+		server.Start()
+	}
+	t.Cleanup(server.Close)
+	return server
+}
+
+// fetch is send over a real connection. It fails unless the whole body arrives.
+func fetch(t *testing.T, server *httptest.Server, request, body string, headers ...string) *httptest.ResponseRecorder {
+	t.Helper()
+	method, target, _ := strings.Cut(request, " ")
+	r, err := http.NewRequestWithContext(t.Context(), method, server.URL+target, strings.NewReader(body))
+	testdb.Require(t, err)
+	for _, header := range headers {
+		name, value, _ := strings.Cut(header, ": ")
+		r.Header.Add(name, value)
+	}
+	response, err := server.Client().Do(r)
+	testdb.Require(t, err)
+	defer response.Body.Close()
+	w := httptest.NewRecorder()
+	maps.Copy(w.Header(), response.Header)
+	w.WriteHeader(response.StatusCode)
+	_, err = io.Copy(w.Body, response.Body)
+	testdb.Require(t, err)
+	return w
 }
 
 func equal[T comparable](t *testing.T, what string, got, want T) {

@@ -16,7 +16,8 @@ import (
 // A Middleware limits HTTP requests. It is safe for concurrent use.
 //
 // A request may pass through one Middleware several times, by Handler and by
-// With. It is identified the first time, and spends from each policy once.
+// With. It keeps the Caller that it was first counted as, and spends from each
+// policy once.
 type Middleware struct {
 	cfg      Config
 	allow    allowFunc
@@ -181,7 +182,7 @@ func (m *Middleware) decide(w http.ResponseWriter, r *http.Request, a *admission
 
 	if !d.Allowed {
 		// The limiter saw only the part of the cost that was still unpaid.
-		if req.Cost < a.rule.cost() && a.rule.cost() > d.Limit {
+		if cost := a.rule.Cost; max(req.Cost, 1) < cost && cost > d.Limit {
 			a.decision.NeverFits = true
 		}
 		a.headers.write(w.Header())

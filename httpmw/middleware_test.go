@@ -114,7 +114,7 @@ func TestTiersAndRules(t *testing.T) {
 	}
 
 	for method, limit := range map[string]int{
-		"GET": 1000, "HEAD": 1000, "OPTIONS": 1000, "POST": 300, "PUT": 300, "PATCH": 300, "DELETE": 60,
+		"GET": 1000, "HEAD": 1000, "OPTIONS": 1000, "QUERY": 1000, "POST": 300, "PUT": 300, "PATCH": 300, "DELETE": 60,
 	} {
 		expect(t, send(r, method+" /", "X-Key: "+method), 200, fmt.Sprint("X-RateLimit-Limit: ", limit))
 	}
@@ -245,10 +245,18 @@ func TestAdmitKeepsTheTightestHeaders(t *testing.T) {
 func TestByAddress(t *testing.T) {
 	t.Parallel()
 	for addr, key := range map[string]string{
-		"192.0.2.7":            "ip:192.0.2.7",
-		"::ffff:192.0.2.7":     "ip:192.0.2.7",
-		"2001:db8:0:1:a:b:c:d": "ip:2001:db8:0:1::/64",
-		"fe80::1%eth0":         "ip:fe80::/64",
+		"192.0.2.7":                            "ip:192.0.2.7",
+		"::ffff:192.0.2.7":                     "ip:192.0.2.7",
+		"2001:db8:0:1:a:b:c:d":                 "ip:2001:db8:0:1::/64",
+		"fe80::1%eth0":                         "ip:fe80::/64",
+		"::1":                                  "ip:::/64",
+		"2002:c000:207:1::1":                   "ip:192.0.2.7",
+		"2002:c000:207:ffff::2%eth0":           "ip:192.0.2.7",
+		"2001:0:4136:e378:8000:63bf:3fff:fdf8": "ip:192.0.2.7",
+		"64:ff9b::192.0.2.7":                   "ip:192.0.2.7",
+		"::ffff:0:192.0.2.7":                   "ip:192.0.2.7",
+		"::192.0.2.7":                          "ip:192.0.2.7",
+		"64:ff9b:1::192.0.2.7":                 "ip:64:ff9b:1::c000:207",
 	} {
 		equal(t, addr, httpmw.ByAddress(netip.MustParseAddr(addr)).Key, key)
 	}

@@ -111,3 +111,41 @@ func TestAPreflightReachesWhatIsMeantForIt(t *testing.T) {
 		equal(t, "the body from "+path, w.Body.String(), "")
 	}
 }
+
+func TestAPreflightsResponseIsWhole(t *testing.T) {
+	t.Parallel()
+	mw := newRig(t, perMinute("default", 0)).middleware(httpmw.Config{})
+	for name, answer := range map[string]http.HandlerFunc{
+		"Write":       ok,
+		"WriteHeader": func(w http.ResponseWriter, r *http.Request) { w.WriteHeader(http.StatusOK); ok(w, r) },
+		"Flush":       func(w http.ResponseWriter, r *http.Request) { _ = http.NewResponseController(w).Flush(); ok(w, r) },
+		"ServeContent": func(w http.ResponseWriter, r *http.Request) {
+			http.ServeContent(w, r, "a.txt", start, strings.NewReader("served"))
+		},
+		"nothing": func(http.ResponseWriter, *http.Request) {},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := mw.With(httpmw.Rule{Exempt: true})(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				w.Header().Set("Content-Length", "6")
+				answer(w, r)
+			}))
+			w := fetch(t, listen(t, h, false), "OPTIONS /", "", origin, asks)
+			expectUnlimited(t, w, 200)
+			equal(t, "body", w.Body.String(), "")
+		})
+	}
+}
+
+func TestPreflightsUnderServeMux(t *testing.T) {
+	t.Parallel()
+	mw := newRig(t, perMinute("default", 0)).middleware(httpmw.Config{})
+	mux := http.NewServeMux()
+	mux.HandleFunc("OPTIONS /own", ok)
+	mux.Handle("/exempt", mw.With(httpmw.Rule{Exempt: true})(http.HandlerFunc(ok)))
+	mux.Handle("/work", mw.With(httpmw.Rule{Cost: 2})(http.HandlerFunc(ok)))
+	for _, h := range []http.Handler{mux, mw.Handler(mux)} {
+		for path, status := range map[string]int{"/own": 200, "/exempt": 200, "/work": 204} {
+			expectUnlimited(t, send(h, "OPTIONS "+path, origin, asks), status)
+		}
+	}
+}

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/go-chi/chi/v5/middleware"
 
 	"github.com/pglimit/pglimit/httpmw"
 	"github.com/pglimit/pglimit/internal/doctest"
@@ -158,4 +161,81 @@ func TestEndedContext(t *testing.T) {
 			equal(t, "log "+name, log.String(), "")
 		}
 	}
+}
+
+func TestCancelledRequestWhoseClientWaitsGetsA503(t *testing.T) {
+	t.Parallel()
+	h := behind(newRig(t).middleware(httpmw.Config{}).Handler)
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	shuttingDown := func(s *http.Server) { s.BaseContext = func(net.Listener) context.Context { return cancelled } }
+	plainWriter := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { h.ServeHTTP(struct{ http.ResponseWriter }{w}, r) })
+	cancelledAbove := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { h.ServeHTTP(w, r.WithContext(cancelled)) })
+	for _, server := range []*httptest.Server{
+		listen(t, h, false, shuttingDown), listen(t, plainWriter, false, shuttingDown),
+		listen(t, cancelledAbove, false), listen(t, cancelledAbove, true),
+	} {
+		w := fetch(t, server, "GET /", "")
+		expect(t, w, 503, "Retry-After: 1")
+		equal(t, "body has the code", strings.Contains(w.Body.String(), "SERVICE_UNAVAILABLE"), true)
+	}
+}
+
+func TestClientThatLeavesGetsA499(t *testing.T) {
+	t.Parallel()
+	g := newRig(t)
+	for _, http2 := range []bool{false, true} {
+		ctx, leave := context.WithCancel(t.Context())
+		h := behind(g.middleware(httpmw.Config{Identify: func(r *http.Request) (httpmw.Caller, error) {
+			leave()
+			<-r.Context().Done()
+			return byHeader(r)
+		}}).Handler)
+		status := make(chan int, 1)
+		server := listen(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			logged := middleware.NewWrapResponseWriter(w, r.ProtoMajor)
+			h.ServeHTTP(logged, r)
+			status <- logged.Status()
+		}), http2)
+		r, _ := http.NewRequestWithContext(ctx, http.MethodGet, server.URL, nil)
+		_, err := server.Client().Do(r)
+		equal(t, "the client gave up", errors.Is(err, context.Canceled), true)
+		equal(t, "status", <-status, 499)
+	}
+}
+
+func TestRequestThatNeverFitsSaysSo(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, perMinute("default", 4))
+	for _, body := range []func(http.ResponseWriter, *http.Request, httpmw.Refusal){httpmw.ErrorBody, httpmw.EnvelopeBody, httpmw.ProblemBody} {
+		mw := g.middleware(httpmw.Config{Body: body, Headers: &httpmw.Headers{}})
+		w := send(behind(mw.With(httpmw.Rule{Cost: 5})), "GET /")
+		expect(t, w, 429, "X-Should-Retry: false")
+		equal(t, "body has the code", strings.Contains(w.Body.String(), `"code":"REQUEST_EXCEEDS_LIMIT"`), true)
+	}
+
+	mw := g.middleware(httpmw.Config{})
+	expect(t, send(mw.Handler(middleware.NoCache(mw.With(httpmw.Rule{Cost: 5})(behind()))), "GET /"), 429, "X-Should-Retry: false")
+	w := send(behind(mw.With(httpmw.Rule{Cost: 4})), "GET /")
+	expect(t, w, 429, "X-Should-Retry: ")
+	equal(t, "body has the usual code", strings.Contains(w.Body.String(), "RATE_LIMIT_EXCEEDED"), true)
+}
+
+func TestBodyAndMessageSeeTheDenialInTheContext(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, perMinute("default", 9), perMinute("closed", 0))
+	inner := g.middleware(httpmw.Config{
+		Tier: httpmw.OneTier("closed"),
+		Body: func(w http.ResponseWriter, r *http.Request, f httpmw.Refusal) {
+			d, _ := httpmw.FromContext(r.Context())
+			equal(t, "decision in Body", d, f.Decision)
+			httpmw.ErrorBody(w, r, f)
+		},
+		Message: func(r *http.Request, want pglimit.Decision) string {
+			d, _ := httpmw.FromContext(r.Context())
+			equal(t, "decision in Message", d, want)
+			return ""
+		},
+	})
+	expect(t, send(behind(g.middleware(httpmw.Config{}).Handler, inner.Handler), "GET /"), 429, "X-RateLimit-Limit: 0")
 }

@@ -115,6 +115,8 @@ func (w *responseWriter) withOptionalMethods() http.ResponseWriter {
 		return flushWriter{w}
 	case hijacks:
 		return hijackWriter{w}
+	case pushes:
+		return pushWriter{w}
 	}
 	return w
 }
@@ -122,6 +124,7 @@ func (w *responseWriter) withOptionalMethods() http.ResponseWriter {
 // Each of these is a single pointer, so it becomes an interface without an allocation.
 type (
 	hijackWriter      struct{ *responseWriter }
+	pushWriter        struct{ *responseWriter }
 	flushWriter       struct{ *responseWriter }
 	flushHijackWriter struct{ flushWriter }
 	flushPushWriter   struct{ flushWriter }
@@ -134,7 +137,12 @@ func (w flushWriter) Flush() { _ = w.FlushError() }
 func (w hijackWriter) Hijack() (net.Conn, *bufio.ReadWriter, error)      { return w.hijack() }
 func (w flushHijackWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) { return w.hijack() }
 
+func (w pushWriter) Push(target string, opts *http.PushOptions) error { return w.push(target, opts) }
 func (w flushPushWriter) Push(target string, opts *http.PushOptions) error {
+	return w.push(target, opts)
+}
+
+func (w *responseWriter) push(target string, opts *http.PushOptions) error {
 	pusher, _ := w.ResponseWriter.(http.Pusher)
 	return pusher.Push(target, opts)
 }
