@@ -63,7 +63,7 @@ func TestOperationsPageSQL(t *testing.T) {
 	}
 	// Each section sets its scene, and gives a pattern for what its SQL selects.
 	sections := map[string]func(*testing.T) string{
-		"Connections":     func(*testing.T) string { return `\[pglimit [23]\]` },
+		"Connections":     func(*testing.T) string { return `\[pglimit [12]\]` },
 		"Tables":          func(*testing.T) string { return `\[counters \d+ \d+ \d+ kB\]` },
 		"Vacuum":          func(*testing.T) string { return `^$` },
 		"After a flood":   func(*testing.T) string { return `^$` },

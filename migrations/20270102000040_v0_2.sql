@@ -690,29 +690,26 @@ CREATE FUNCTION pglimit.next_revision(p_revision bigint, p_horizon bigint) RETUR
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN p_horizon = 0 THEN 0 ELSE p_revision + 1 END;
 
--- The newest state that was appended after the given row was written, if there is any.
-CREATE FUNCTION pglimit.newest_version(p_key text, p_meter text, p_revision bigint)
-RETURNS TABLE (revision bigint, counter pglimit.counters)
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT v.revision, ROW(v.*)::pglimit.counters FROM pglimit.counter_versions v
-    WHERE pglimit.is_spilled(p_revision) AND v.key = p_key AND v.meter = p_meter AND v.revision > p_revision
-    ORDER BY v.revision DESC LIMIT 1;
-END;
-
 CREATE VIEW pglimit.current_counters AS
-SELECT c.key, c.meter, c.workspace, c.ctid AS row_id, c.xmin AS written_by, coalesce(v.counter, c) AS counter
+SELECT c.key, c.meter, c.workspace, c.ctid AS row_id, c.xmin AS written_by, coalesce(newest.counter, c) AS counter
 FROM pglimit.counters c
-LEFT JOIN pglimit.newest_version(c.key, c.meter, c.revision) AS v ON true;
+LEFT JOIN LATERAL (
+    SELECT ROW(v.*)::pglimit.counters AS counter FROM pglimit.counter_versions v
+    WHERE pglimit.is_spilled(c.revision) AND v.key = c.key AND v.meter = c.meter AND v.revision > c.revision
+    ORDER BY v.revision DESC LIMIT 1
+) AS newest ON true;
 COMMENT ON VIEW pglimit.current_counters IS 'Each counter''s newest state, wherever that is stored. Read the view usage instead.';
 
 -- The newest state of a counter whose row takes no more updates. If it may take them
--- again, the state comes with revision 0. A plan that sorts would read every version.
+-- again, the state comes with revision 0. It does not read the view, which would
+-- look the row up again. A plan that sorts would read every version.
 CREATE FUNCTION pglimit.read_spilled(c pglimit.counters, p_xmin xid, p_horizon bigint) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE
 SET enable_sort = off AS $$
 BEGIN
-    c := coalesce((SELECT v.counter FROM pglimit.newest_version(c.key, c.meter, c.revision) AS v), c);
+    c := coalesce((SELECT ROW(v.*)::pglimit.counters FROM pglimit.counter_versions v
+                   WHERE pglimit.is_spilled(c.revision) AND v.key = c.key AND v.meter = c.meter AND v.revision > c.revision
+                   ORDER BY v.revision DESC LIMIT 1), c);
     IF pglimit.is_before_horizon(p_xmin, p_horizon) THEN
         c.revision := 0;
     END IF;
@@ -1944,7 +1941,9 @@ CREATE FUNCTION pglimit.announce_resets() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM pglimit.current_change();
+    IF NOT pglimit.is_restoring() THEN
+        PERFORM pglimit.current_change();
+    END IF;
     RETURN NULL;
 END $$;
 
@@ -2373,7 +2372,7 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- Triggers that check and tidy every edit of an override, however it is made.
 
--- Reports whether the schema's owner is loading a dump into overrides. Those rows were
+-- Reports whether the schema's owner is loading a dump into overrides or resets. Those rows were
 -- checked when they were written, may have expired since, and come with their own
 -- history, so the triggers let them through unchanged. A dump is recognized by two
 -- settings that pg_dump puts at its top, and by the form of its statements.
@@ -2386,7 +2385,7 @@ BEGIN
     END IF;
     -- The triggers run as the owner, so current_user names the owner here.
     RETURN pg_has_role(session_user, current_user, 'MEMBER')
-       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?overrides"? (\("?id"?,|OVERRIDING|VALUES)';
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
 END $$;
 
 -- Checks an override and brings it into its stored form. Sequential scans are off
@@ -2428,6 +2427,10 @@ BEGIN
             MESSAGE = format('max_requests is %s, must be from 0 to %s',
                              coalesce(NEW.max_requests::text, 'missing'), pglimit.highest_limit()),
             HINT    = '0 stops the caller, and there is no unlimited. Delete the override to return to the usual limit.';
+    ELSIF v_policy.algorithm = 'concurrent' AND NEW.max_requests > pglimit.concurrent_capacity(NEW.max_requests) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('max_requests is %s, but policy "%s" limits work in progress, to at most %s',
+                             NEW.max_requests, NEW.policy, pglimit.concurrent_capacity(NEW.max_requests));
     ELSIF NOT isfinite(NEW.expires_at) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('expires_at is %s', NEW.expires_at),
@@ -3647,7 +3650,6 @@ BEGIN
     DROP FUNCTION pglimit.append_spilled;
     DROP FUNCTION pglimit.read_spilled;
     DROP VIEW pglimit.current_counters;
-    DROP FUNCTION pglimit.newest_version;
     DROP FUNCTION pglimit.next_revision;
     DROP FUNCTION pglimit.is_spilled;
     DROP FUNCTION pglimit.is_in_place;

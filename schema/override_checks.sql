@@ -1,6 +1,6 @@
 -- Triggers that check and tidy every edit of an override, however it is made.
 
--- Reports whether the schema's owner is loading a dump into overrides. Those rows were
+-- Reports whether the schema's owner is loading a dump into overrides or resets. Those rows were
 -- checked when they were written, may have expired since, and come with their own
 -- history, so the triggers let them through unchanged. A dump is recognized by two
 -- settings that pg_dump puts at its top, and by the form of its statements.
@@ -13,7 +13,7 @@ BEGIN
     END IF;
     -- The triggers run as the owner, so current_user names the owner here.
     RETURN pg_has_role(session_user, current_user, 'MEMBER')
-       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?overrides"? (\("?id"?,|OVERRIDING|VALUES)';
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
 END $$;
 
 -- Checks an override and brings it into its stored form. Sequential scans are off
@@ -55,6 +55,10 @@ BEGIN
             MESSAGE = format('max_requests is %s, must be from 0 to %s',
                              coalesce(NEW.max_requests::text, 'missing'), pglimit.highest_limit()),
             HINT    = '0 stops the caller, and there is no unlimited. Delete the override to return to the usual limit.';
+    ELSIF v_policy.algorithm = 'concurrent' AND NEW.max_requests > pglimit.concurrent_capacity(NEW.max_requests) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('max_requests is %s, but policy "%s" limits work in progress, to at most %s',
+                             NEW.max_requests, NEW.policy, pglimit.concurrent_capacity(NEW.max_requests));
     ELSIF NOT isfinite(NEW.expires_at) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('expires_at is %s', NEW.expires_at),

@@ -41,7 +41,9 @@ CREATE FUNCTION pglimit.announce_resets() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM pglimit.current_change();
+    IF NOT pglimit.is_restoring() THEN
+        PERFORM pglimit.current_change();
+    END IF;
     RETURN NULL;
 END $$;
 

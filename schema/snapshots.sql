@@ -49,29 +49,26 @@ CREATE FUNCTION pglimit.next_revision(p_revision bigint, p_horizon bigint) RETUR
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN p_horizon = 0 THEN 0 ELSE p_revision + 1 END;
 
--- The newest state that was appended after the given row was written, if there is any.
-CREATE FUNCTION pglimit.newest_version(p_key text, p_meter text, p_revision bigint)
-RETURNS TABLE (revision bigint, counter pglimit.counters)
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT v.revision, ROW(v.*)::pglimit.counters FROM pglimit.counter_versions v
-    WHERE pglimit.is_spilled(p_revision) AND v.key = p_key AND v.meter = p_meter AND v.revision > p_revision
-    ORDER BY v.revision DESC LIMIT 1;
-END;
-
 CREATE VIEW pglimit.current_counters AS
-SELECT c.key, c.meter, c.workspace, c.ctid AS row_id, c.xmin AS written_by, coalesce(v.counter, c) AS counter
+SELECT c.key, c.meter, c.workspace, c.ctid AS row_id, c.xmin AS written_by, coalesce(newest.counter, c) AS counter
 FROM pglimit.counters c
-LEFT JOIN pglimit.newest_version(c.key, c.meter, c.revision) AS v ON true;
+LEFT JOIN LATERAL (
+    SELECT ROW(v.*)::pglimit.counters AS counter FROM pglimit.counter_versions v
+    WHERE pglimit.is_spilled(c.revision) AND v.key = c.key AND v.meter = c.meter AND v.revision > c.revision
+    ORDER BY v.revision DESC LIMIT 1
+) AS newest ON true;
 COMMENT ON VIEW pglimit.current_counters IS 'Each counter''s newest state, wherever that is stored. Read the view usage instead.';
 
 -- The newest state of a counter whose row takes no more updates. If it may take them
--- again, the state comes with revision 0. A plan that sorts would read every version.
+-- again, the state comes with revision 0. It does not read the view, which would
+-- look the row up again. A plan that sorts would read every version.
 CREATE FUNCTION pglimit.read_spilled(c pglimit.counters, p_xmin xid, p_horizon bigint) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE
 SET enable_sort = off AS $$
 BEGIN
-    c := coalesce((SELECT v.counter FROM pglimit.newest_version(c.key, c.meter, c.revision) AS v), c);
+    c := coalesce((SELECT ROW(v.*)::pglimit.counters FROM pglimit.counter_versions v
+                   WHERE pglimit.is_spilled(c.revision) AND v.key = c.key AND v.meter = c.meter AND v.revision > c.revision
+                   ORDER BY v.revision DESC LIMIT 1), c);
     IF pglimit.is_before_horizon(p_xmin, p_horizon) THEN
         c.revision := 0;
     END IF;

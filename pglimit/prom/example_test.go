@@ -32,4 +32,7 @@ func ExampleNewCollector() {
 	// pglimit_database_failures_total
 	// pglimit_decision_duration_seconds
 	// pglimit_decisions_total
+	// pglimit_in_progress
+	// pglimit_reservations_total
+	// pglimit_waiting
 }
