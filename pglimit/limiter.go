@@ -90,7 +90,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 		l.backend = &inProcess{database: env.Database, learn: l.learn}
 		return l, nil
 	}
-	backend, err := l.openPostgres(ctx, pool.Config())
+	backend, err := l.openPostgres(ctx, pool.Config(), env)
 	if err != nil {
 		return nil, fmt.Errorf("pglimit: %w", err)
 	}

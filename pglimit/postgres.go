@@ -23,7 +23,7 @@ type postgres struct {
 	activity *pgutil.Activity
 }
 
-func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config) (*postgres, error) {
+func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env core.Environment) (*postgres, error) {
 	var policies []*core.Policy
 	var failingLocally []string
 	for _, p := range l.policies {
@@ -39,9 +39,9 @@ func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config) (*post
 		return nil, err
 	}
 
-	b := &postgres{cache: denials.NewCache(), store: db, activity: pgutil.NewActivity(pgutil.IdleAfter)}
+	b := &postgres{cache: denials.NewCache(), store: db, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
 	b.upkeep = upkeep.Start(ctx, upkeep.Config{
-		Store: db, Clock: l.clock, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
+		Store: db, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
 		Overrides: &l.fallback.Overrides, Policies: failingLocally, SweepInterval: l.config.SweepInterval,
 	})
 	b.queue = batch.New(l.queueConfig(b))

@@ -40,6 +40,14 @@ type Database interface {
 type Environment struct {
 	Clock    Clock
 	Database Database // nil for PostgreSQL
+
+	// Speedup makes background work run, and fall idle, so many times sooner. 0 means 1.
+	Speedup int
+}
+
+// Scale shortens a period of background work by the speedup.
+func (e Environment) Scale(period time.Duration) time.Duration {
+	return period / time.Duration(max(e.Speedup, 1))
 }
 
 type environmentKey struct{}

@@ -34,6 +34,7 @@ const (
 type Config struct {
 	Store    *store.Store
 	Clock    core.Clock
+	Scale    func(time.Duration) time.Duration // shortens the fixed periods in tests
 	Logger   *slog.Logger
 	Activity *pgutil.Activity
 	Denials  *denials.Log
@@ -74,7 +75,7 @@ func Start(ctx context.Context, config Config) *Upkeep {
 	ctx, u.stop = context.WithCancel(context.Background())
 	ticked := make(chan struct{}, 1)
 	u.running.Go(func() {
-		config.Activity.Repeat(ctx, tick, func(ctx context.Context) bool {
+		config.Activity.Repeat(ctx, config.Scale(tick), func(ctx context.Context) bool {
 			_ = u.WriteDenials(ctx) // It logs its own failure.
 			select {
 			case ticked <- struct{}{}:
@@ -174,7 +175,7 @@ func (u *Upkeep) declare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	u.declareAt = now + declareEvery
+	u.declareAt = now + u.Scale(declareEvery)
 	if len(conflicts) > 0 {
 		u.conflicts.Failed(fmt.Errorf("see conflicts_with in pglimit.policies for %q; services that share a database each need a Config.Namespace", conflicts))
 	} else {
