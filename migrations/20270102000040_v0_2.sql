@@ -2641,7 +2641,8 @@ SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app, m.windo
        CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
 FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
 WHERE NOT pglimit.is_expired(c.counter, clock.now)
-  AND NOT EXISTS (SELECT FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter));
+  -- NOT EXISTS could become a join that reads all resets for each counter, because their statistics are seldom current.
+  AND (SELECT true FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter) LIMIT 1) IS NULL;
 COMMENT ON VIEW pglimit.live_counters IS 'The limiter''s own state. Read the view usage instead.';
 
 -- What a live counter shows under the limit in force. burst is NULL if none has opened.
