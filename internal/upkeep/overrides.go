@@ -10,13 +10,20 @@ import (
 	"github.com/pglimit/pglimit/internal/store"
 )
 
-// maxOverrides bounds the copy. Overrides of 0 come first, because they stop a caller.
-const maxOverrides = 100_000
+const (
+	// maxOverrides bounds the copy. Overrides of 0 come first, because they stop a caller.
+	maxOverrides = 100_000
+
+	// slack is how far edits may move a full copy from its bound before it is reloaded.
+	slack = 1000
+)
 
 type copyState struct {
 	loaded  bool
 	version int64
-	size    int
+
+	// partial means that some overrides did not fit.
+	partial bool
 
 	// settled means that the copy was current and no reset was pending, so there is nothing
 	// to read until a reply tells of another change.
@@ -48,20 +55,22 @@ func (u *Upkeep) applyChanges(ctx context.Context, rest func(time.Duration)) err
 	if err != nil {
 		return err
 	}
-	if all && u.copy.size >= maxOverrides {
-		// A full copy takes only zeros. It still follows those that it has.
+	if all {
+		// A partial copy takes only zeros. It still follows those that it has.
 		for i := range changes {
-			changes[i].Deleted = changes[i].Deleted || changes[i].Limit > 0 && !u.Overrides.Has(changes[i].OverrideID)
+			c := &changes[i]
+			c.Deleted = c.Deleted || u.copy.partial && c.Limit > 0 && !u.Overrides.Has(c.OverrideID)
 		}
-		all = u.copy.size < maxOverrides+store.OverridesPage
+		// Reloading drops the expired overrides from a copy that has outgrown its bound, and
+		// fills the room that deletions have made in a partial one.
+		size := u.Overrides.Apply(changes...)
+		if size < maxOverrides+slack && (!u.copy.partial || size > maxOverrides-slack) {
+			return nil
+		}
 	}
-	if !all {
-		// Every instance hears of a large edit at the same moment.
-		rest(rand.N(time.Second)) //nolint:gosec // Jitter is no secret.
-		return u.reload(ctx, rest)
-	}
-	u.copy.size = u.Overrides.Apply(changes...)
-	return nil
+	// Every instance hears of an edit at the same moment.
+	rest(rand.N(time.Second)) //nolint:gosec // Jitter is no secret.
+	return u.reload(ctx, rest)
 }
 
 func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
@@ -85,6 +94,6 @@ func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
 		}
 	}
 	u.Overrides.Replace(&fresh)
-	u.copy.size = size
+	u.copy.partial = size >= maxOverrides
 	return nil
 }
