@@ -115,9 +115,13 @@ func (p *pool) acquire(ctx context.Context) (*conn, error) {
 func (p *pool) check(c *conn) {
 	ctx, cancel := context.WithTimeout(p.login.sockets.closing, p.login.sockets.timeout)
 	defer cancel()
-	overdue := time.AfterFunc(p.timeout/4, func() { p.retire(c) })
-	defer overdue.Stop()
+	defer p.retireAfter(p.timeout/4, c).Stop()
 	p.release(c, c.Ping(ctx))
+}
+
+// retireAfter has a successor opened, unless the timer is stopped in time.
+func (p *pool) retireAfter(d time.Duration, c *conn) *time.Timer {
+	return time.AfterFunc(d, func() { p.retire(c) })
 }
 
 func (p *pool) retire(c *conn) {

@@ -17,6 +17,8 @@ type statement struct {
 	args     []arg
 	row      func(n int) // called after row n is scanned into the columns
 
+	background bool // no request waits for its result
+
 	sql     string
 	oids    []uint32
 	first   []any // where the first row's columns go

@@ -133,7 +133,14 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) 
 			return err
 		}
 		setIsolation := s.setIsolation.Load()
-		err = st.run(ctx, c, s.prepare, setIsolation)
+		if st.background {
+			// It may take far longer than the requests that need the connection can wait.
+			overdue := s.pool.retireAfter(max(s.config.Timeout/2, leastUpkeepTime), c)
+			err = st.run(ctx, c, s.prepare, setIsolation)
+			overdue.Stop()
+		} else {
+			err = st.run(ctx, c, s.prepare, setIsolation)
+		}
 
 		code := pgutil.Code(err)
 		var fault error

@@ -15,11 +15,19 @@ import (
 // These calls serve no request. They share the connection with decisions, so each is short
 // and waits only briefly for a lock, and their failure does not open the breaker.
 
-const upkeepTimeout = 5 * time.Second
+const (
+	upkeepTimeout = 5 * time.Second
+
+	// leastUpkeepTime is how long a call may keep the connection before requests get another,
+	// however short their timeout is. Less would cause logins on a healthy database.
+	leastUpkeepTime = 250 * time.Millisecond
+)
 
 // upkeep ignores the end of ctx, because a call that is cut short costs its connection.
 func (s *Store) upkeep(ctx context.Context, function string, args []arg, columns []column, row func(int)) error {
-	return s.call(context.WithoutCancel(ctx), upkeepTimeout, newStatement(function, args, nil, columns, row))
+	st := newStatement(function, args, nil, columns, row)
+	st.background = true
+	return s.call(context.WithoutCancel(ctx), upkeepTimeout, st)
 }
 
 func (s *Store) lockTimeoutArg() arg { return arg{"lock_timeout", pgtype.TextOID, s.briefWait} }
