@@ -68,10 +68,16 @@ func TestDecisionsGoOnWhileAnUpgradeWaitsForABackup(t *testing.T) {
 
 func TestUpgradeGivesUpAndNamesWhoHoldsItsTables(t *testing.T) {
 	t.Parallel()
-	d := releasedDesk(t)
-	d.run("BEGIN")
-	d.run("SELECT FROM pglimit.overrides")
-	expectUpToFail(t, d.db.Pool, "hold locks on them: "+d.run("SELECT pg_backend_pid()"))
+	// A backup holds every table, of which the migration needs denials first.
+	for _, table := range []string{"overrides", "denials"} {
+		t.Run(table, func(t *testing.T) {
+			t.Parallel()
+			d := releasedDesk(t)
+			d.run("BEGIN")
+			d.run("SELECT FROM pglimit." + table)
+			expectUpToFail(t, d.db.Pool, "hold locks on them: "+d.run("SELECT pg_backend_pid()"))
+		})
+	}
 }
 
 func TestUpgradeDoesNotWaitForAHandlerThatHoldsAnIdempotencyKey(t *testing.T) {

@@ -104,7 +104,7 @@ func generate() ([]byte, error) {
 		return nil, err
 	}
 
-	layout, err := template.New("migration.tmpl").Funcs(template.FuncMap{"read": read}).ParseFiles("migration/migration.tmpl")
+	layout, err := template.New("migration.tmpl").Funcs(template.FuncMap{"read": read}).ParseFiles("migration/migration.tmpl", "migration/lock.sql")
 	if err != nil {
 		return nil, err
 	}

@@ -1,5 +1,5 @@
--- Slow table changes that block no decision. They run before the migration locks
--- the other tables, while the released functions still exist.
+-- Slow table changes that block no decision. They run with denials locked, before the
+-- migration locks the other tables, and while the released functions still exist.
 
 ALTER TABLE pglimit.denials
     ADD COLUMN app          text COLLATE "C" NOT NULL DEFAULT '',

@@ -1,5 +1,6 @@
--- Locks the views and tables. Decisions queue behind a lock that is being waited
--- for, so each attempt is short, and a failed one releases all that it took.
+-- Locks the views and tables whose names match a pattern.
+-- Decisions queue behind a lock that is being waited for,
+-- so each attempt is short, and a failed one releases all that it took.
 -- The order is that of the queries: outer views, inner views, and then policies, which
 -- a decision reads first. idempotency_keys is left alone, because requests keep it
 -- locked for as long as their handlers run.
@@ -8,7 +9,7 @@ DECLARE
     v_relations regclass[] := ARRAY(
         SELECT oid FROM pg_class
         WHERE relnamespace = 'pglimit'::regnamespace AND relkind IN ('r', 'v') AND pg_has_role(relowner, 'USAGE')
-          AND relname <> 'idempotency_keys' AND relname !~ '^migration_'
+          AND relname <> 'idempotency_keys' AND relname !~ '^migration_' AND relname ~ '{{.}}'
         ORDER BY relkind = 'r', relname <> 'policies', oid DESC);
     -- LOCK TABLE on a view would also lock its tables, out of order. This ALTER changes nothing, and locks the view alone.
     v_locks text := (
