@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -146,4 +147,38 @@ func TestLogReportsAFailingSweepOnce(t *testing.T) {
 	log.require(t, failing)
 	requireFaultStep(t, tx.Rollback(t.Context()))
 	log.require(t, failing, `level=INFO msg="pglimit: sweeping works again"`)
+}
+
+// A stuckWriter takes no line until it is released.
+type stuckWriter struct {
+	reached  atomic.Bool
+	released chan struct{}
+}
+
+func (w *stuckWriter) Write(line []byte) (int, error) {
+	w.reached.Store(true)
+	<-w.released
+	return len(line), nil
+}
+
+func TestLogHandlerThatBlocksHoldsUpNoRequest(t *testing.T) {
+	t.Parallel()
+	db := testdb.New(t)
+	proxy, stuck := startFaultProxy(t, db), &stuckWriter{released: make(chan struct{})}
+	defer close(stuck.released)
+	lim := startFaultLimiter(t, testdb.Connect(t, proxy.url), pglimit.Config{Logger: slog.New(slog.NewTextHandler(stuck, nil)), Timeout: 3 * time.Second})
+	held := pglimit.Request{Key: "held"}
+	awaitExactDecision(t, lim.Allow, held)
+	holdTransaction(t, db.URL, "SELECT FROM pglimit.counters FOR UPDATE")
+	awaitCondition(t, faultPatience, "a line about the held counter", func() bool {
+		_, err := lim.Allow(t.Context(), held)
+		return err == nil && stuck.reached.Load()
+	})
+	requireExactRace(t, []*pglimit.Limiter{lim}, pglimit.Request{Key: "free"}, 2*faultLimit, faultLimit)
+
+	proxy.Stop()
+	expectLocalAdmissions(t, lim, pglimit.Request{Key: "local"}, faultLimit)
+	proxy.open(t)
+	awaitExactDecision(t, lim.Allow, pglimit.Request{Key: "late"})
+	lim.Close()
 }

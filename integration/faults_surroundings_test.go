@@ -3,10 +3,13 @@ package integration_test
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pglimit/pglimit/internal/demotest"
 	"github.com/pglimit/pglimit/internal/testdb"
@@ -213,6 +216,44 @@ func TestExactWithTwoVersionsOfAPolicy(t *testing.T) {
 			requireExactRace(t, next, req, 10, 10)
 			requireExactRace(t, old, req, 60, 10)
 			requireExactRace(t, next, req, 60, 20)
+		})
+	}
+}
+
+func TestExactUnderUnusualSessionSettings(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"cache_statement", "exec", "simple_protocol"} {
+		t.Run(mode, func(t *testing.T) {
+			t.Parallel()
+			db := testdb.New(t)
+			pool := newWiretap(t, db.URL+"&default_query_exec_mode="+mode, func(config *pgxpool.Config) {
+				maps.Copy(config.ConnConfig.RuntimeParams, map[string]string{
+					"DateStyle": "SQL, DMY", "IntervalStyle": "sql_standard", "TimeZone": "Asia/Kolkata", "array_nulls": "off",
+					"standard_conforming_strings": "off", "extra_float_digits": "-15", "search_path": "", "client_encoding": "LATIN1",
+				})
+			}).pool
+			var log stateLog
+			config := pglimit.Config{Logger: log.logger(), SweepInterval: 50 * time.Millisecond, Policies: append(faultPolicies(),
+				pglimit.Policy{Name: "bucket", Limit: faultLimit, Window: 24 * time.Hour, Algorithm: pglimit.TokenBucket},
+				pglimit.Policy{Name: "places", Limit: faultLimit, Window: time.Hour, Algorithm: pglimit.Concurrent})}
+			startPatientLimiters(t, 1, pool, config)[0].Close()
+			const key = `NULL,"{é}'\`
+			db.Exec(t, `SELECT pglimit.set_limit($1, 9, name, '2099-03-04 18:00 UTC') FROM pglimit.policies`, key)
+
+			limiters := startPatientLimiters(t, 2, pool, config)
+			for _, p := range config.Policies {
+				req := pglimit.Request{Key: key, Policies: []string{p.Name}, Costs: map[string]int{p.Name: 4}}
+				res, err := limiters[0].Reserve(t.Context(), req)
+				if err != nil || res.Degraded || res.Remaining != 5 {
+					t.Fatalf("%s: got %+v and error %v, want 5 remaining", p.Name, res, err)
+				}
+				requireFaultStep(t, res.Cancel(t.Context()))
+				if d := awaitExactDecision(t, limiters[1].Peek, req); d.Remaining != 9 {
+					t.Errorf("%s: %d remain after a cancellation, want 9", p.Name, d.Remaining)
+				}
+			}
+			requireExactInEveryWay(t, db, limiters)
+			log.require(t)
 		})
 	}
 }
