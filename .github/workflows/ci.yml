@@ -22,7 +22,7 @@ jobs:
         with:
           go-version-file: go.mod
       - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/run packages lint build configs migrations bench
+      - run: .ci/run packages lint build configs migrations modules
 
   tests:
     name: PostgreSQL ${{ matrix.postgres }}
