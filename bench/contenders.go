@@ -29,8 +29,9 @@ var contenderNames = []string{fixed, rolling, upsert, ulule, redisRate, pipeline
 var errDegraded = errors.New("a decision was degraded")
 
 type (
-	allowFunc = func(ctx context.Context, key string) (bool, error)
-	dialFunc  = func(ctx context.Context, network, addr string) (net.Conn, error)
+	allowFunc  = func(ctx context.Context, key string) (bool, error)
+	decideFunc = func(*pglimit.Limiter, context.Context, pglimit.Request) (pglimit.Decision, error)
+	dialFunc   = func(ctx context.Context, network, addr string) (net.Conn, error)
 )
 
 // A spec is what every contender is asked to enforce, and how it reaches its server.
@@ -40,7 +41,9 @@ type spec struct {
 	dial     dialFunc // nil for a direct connection
 	distant  bool     // the round trip is long
 
-	linger, sweepInterval time.Duration // pglimit's own
+	// pglimit's own.
+	linger, sweepInterval time.Duration
+	decide                decideFunc // Allow unless set
 }
 
 // An instance is one contender, as one process of an application would hold it.
@@ -99,11 +102,15 @@ func openPglimit(ctx context.Context, db *database, s spec) (instance, error) {
 	for _, p := range s.policies {
 		names = append(names, p.Name)
 	}
+	decide := s.decide
+	if decide == nil {
+		decide = (*pglimit.Limiter).Allow
+	}
 	return instance{
 		pglimit: lim,
 		close:   func() { lim.Close(); pool.Close() },
 		allow: func(ctx context.Context, key string) (bool, error) {
-			d, err := lim.Allow(ctx, pglimit.Request{Key: key, Policies: names})
+			d, err := decide(lim, ctx, pglimit.Request{Key: key, Policies: names})
 			if d.Degraded {
 				return false, errDegraded
 			}

@@ -16,7 +16,7 @@ const keySQL = `'key_' || lpad(i::text, 8, '0')`
 // that are released but not yet trimmed, as counters in steady use do.
 const prefillSQL = `
 WITH RECURSIVE seed AS (
-    DELETE FROM pglimit.counters c WHERE key = 'seed' RETURNING c AS counter, slots IS NOT NULL AS rolling, span
+    DELETE FROM pglimit.counters c WHERE key = 'seed' RETURNING c AS counter, meter LIKE '%/rolling/%' AS rolling, span
 ), history (variant, counter, step, slots_left) AS (
     SELECT variant, jsonb_populate_record(counter, '{"window_start": "epoch", "newest_at": "epoch"}'),
            span / 60, CASE WHEN rolling THEN 60 + variant ELSE 1 END
@@ -33,7 +33,7 @@ SELECT c.* FROM variants, generate_series(0, $1::integer - 1) AS i,
 
 // prefill gives each of the first keys a live counter under each policy.
 func (db *database) prefill(ctx context.Context, policies []pglimit.Policy, keys int) error {
-	seeder, err := openPglimit(ctx, db, spec{policies: policies})
+	seeder, err := openPglimit(ctx, db, spec{policies: policies, decide: reserveAndSettle(1, nil)})
 	if err != nil {
 		return err
 	}

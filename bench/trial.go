@@ -4,15 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-// roomy is a policy that no load here can exhaust.
+// roomy is a policy that no load here can exhaust. Its limit is one that every contender can take.
 func roomy(name string, window time.Duration) pglimit.Policy {
-	return pglimit.Policy{Name: name, Limit: pglimit.MaxLimit, Window: window}
+	return pglimit.Policy{Name: name, Limit: math.MaxInt32, Window: window}
 }
 
 var onePolicy = []pglimit.Policy{roomy(pglimit.DefaultPolicy, time.Minute)}
