@@ -285,10 +285,12 @@ BEGIN
 ALTER TABLE pglimit.counters
     ALTER COLUMN plan_limit   TYPE bigint,
     ALTER COLUMN max_requests TYPE bigint,
-    ADD COLUMN revision   bigint NOT NULL DEFAULT 0,
-    ADD COLUMN credit     bigint,
-    ADD COLUMN capacity   bigint,
-    ADD COLUMN generation bigint NOT NULL DEFAULT 0,
+    ADD COLUMN revision    bigint NOT NULL DEFAULT 0,
+    ADD COLUMN generation  bigint NOT NULL DEFAULT 0,
+    ADD COLUMN credit      bigint,
+    ADD COLUMN refilled_at bigint,
+    ADD COLUMN token_parts bigint,
+    ADD COLUMN capacity    bigint,
     -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
     SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
 
@@ -300,7 +302,9 @@ COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.'
 COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
 COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
 COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
-COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: how much of the next token has refilled, where a whole one is the window''s microseconds.';
+COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of the next token that have refilled.';
+COMMENT ON COLUMN pglimit.counters.refilled_at  IS 'Token bucket: newest_at in microseconds.';
+COMMENT ON COLUMN pglimit.counters.token_parts  IS 'Token bucket: the parts of one token, which are the window''s microseconds.';
 COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
 COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
 
@@ -427,6 +431,10 @@ RETURN (date_part('epoch', p_span) * 1000000)::bigint;
 CREATE FUNCTION pglimit.span_of(p_micros bigint) RETURNS interval
 LANGUAGE sql IMMUTABLE
 RETURN p_micros * interval '1 microsecond';
+
+CREATE FUNCTION pglimit.time_of(p_micros bigint) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN timestamptz 'epoch' + pglimit.span_of(p_micros);
 
 -- Whether what was counted at p_counted_at has stopped counting by p_at.
 CREATE FUNCTION pglimit.is_released(p_counted_at timestamptz, p_span interval, p_at timestamptz) RETURNS boolean
@@ -615,7 +623,7 @@ RETURN pglimit.micros(statement_timestamp());
 CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           NULL, NULL, 0, NULL, NULL, pglimit.new_generation())::pglimit.counters;
+           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL)::pglimit.counters;
 
 CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
@@ -631,11 +639,11 @@ END $$;
 -- The counter with a new state, and with the terms of the request that led to it.
 CREATE FUNCTION pglimit.with_state(
     c pglimit.counters, t pglimit.terms, p_span interval, p_window_start timestamptz, p_newest_at timestamptz, p_count bigint,
-    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL, p_credit bigint DEFAULT NULL, p_capacity bigint DEFAULT NULL)
+    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL)
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, p_credit, p_capacity, c.generation)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 -- A total grows for as long as its row lives, so it wraps around. The difference
 -- between two totals is right once it is wrapped too.
@@ -657,6 +665,7 @@ BEGIN
     c.slots        := v_slots;
     c.window_start := c.window_start - pglimit.span_of(v_step);
     c.newest_at    := p_at;
+    c.refilled_at  := c.refilled_at - v_step;
     c.generation   := c.generation + 1;
     RETURN c;
 END $$;
@@ -902,12 +911,18 @@ RETURN pglimit.with_state(c, t,
     p_newest_at    => pglimit.fixed_start(c, p_at),
     p_count        => pglimit.fixed_used(c, p_at) + p_cost);
 
+-- Whether the window that was paid at p_paid_at is still open.
+CREATE FUNCTION pglimit.fixed_still_counts(c pglimit.counters, p_generation bigint, p_paid_at timestamptz, p_at timestamptz)
+RETURNS boolean
+LANGUAGE sql STABLE
+RETURN c.generation = p_generation AND c.window_start <= p_paid_at AND NOT pglimit.is_released(c.window_start, c.span, p_at);
+
 -- A refund that takes the count back below the limit also lifts the lock-out.
 CREATE FUNCTION pglimit.fixed_refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF c.generation <> r.generation OR c.window_start > r.paid_at OR pglimit.is_released(c.window_start, c.span, p_at) THEN
+    IF NOT pglimit.fixed_still_counts(c, r.generation, r.paid_at, p_at) THEN
         RETURN c;
     END IF;
     c.count := c.count - p_amount;
@@ -934,8 +949,9 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
-    v_now  timestamptz  := pglimit.clock();
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now        timestamptz  := pglimit.clock();
+    v_generation bigint       := pglimit.new_generation();
 BEGIN
     IF v_call.has_resets THEN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
@@ -943,7 +959,7 @@ BEGIN
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(), v_now, v_now, d.cost
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
     FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                             p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
     WHERE d.cost <= d.max_requests
@@ -978,7 +994,7 @@ DO $migration$ BEGIN EXECUTE $file$
 -- The time of slot n, where 0 is the newest, and the total at its end.
 CREATE FUNCTION pglimit.slot_at(p_slots bigint[], p_newest_at timestamptz, n integer) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN coalesce(timestamptz 'epoch' + pglimit.span_of(p_slots[2 * n - 1]), p_newest_at);
+RETURN coalesce(pglimit.time_of(p_slots[2 * n - 1]), p_newest_at);
 
 CREATE FUNCTION pglimit.slot_total(p_slots bigint[], n integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
@@ -1124,8 +1140,9 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
-    v_now  timestamptz  := pglimit.clock();
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now        timestamptz  := pglimit.clock();
+    v_generation bigint       := pglimit.new_generation();
 BEGIN
     IF v_call.has_resets THEN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
@@ -1134,7 +1151,7 @@ BEGIN
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
         (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, slots)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation,
            v_now, v_now, d.cost, d.cost, '{}'
     FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                             p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
@@ -1166,7 +1183,10 @@ DO $migration$ BEGIN EXECUTE $file$
 --
 -- Amounts below one token are counted in parts, and a token has as many parts as the
 -- window has microseconds. A limit of n then refills exactly n parts a microsecond,
--- so nothing is rounded and nothing drifts. Products of parts need numeric.
+-- so nothing is rounded and nothing drifts.
+--
+-- refilled_at and token_parts are newest_at and span in microseconds. Converting those
+-- for each request would cost more than all of the arithmetic.
 
 -- Under another limit than the policy's, the capacity changes in proportion.
 CREATE FUNCTION pglimit.scaled_capacity(p_limit bigint, p_policy_limit bigint, p_policy_capacity bigint) RETURNS bigint
@@ -1187,27 +1207,45 @@ CREATE FUNCTION pglimit.bucket_rate(c pglimit.counters, p_limit bigint) RETURNS 
 LANGUAGE sql IMMUTABLE
 RETURN greatest(c.max_requests, p_limit);
 
--- The parts that have refilled by p_at, counted from the last whole token.
-CREATE FUNCTION pglimit.bucket_refill(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS numeric
-LANGUAGE sql STABLE
-RETURN pglimit.span_micros(p_at - c.newest_at)::numeric * pglimit.bucket_rate(c, p_limit) + coalesce(c.credit, 0);
+-- Whole tokens, and the parts of the next, after a refill. Both leave the arithmetic to
+-- numeric only if it could overflow.
+CREATE FUNCTION pglimit.long_refill(p_micros bigint, p_rate bigint, p_credit bigint, p_token bigint, OUT tokens bigint, OUT parts bigint)
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_parts numeric := p_micros::numeric * p_rate + p_credit;
+BEGIN
+    tokens := least(div(v_parts, p_token), 2e18);
+    parts  := mod(v_parts, p_token);
+END $$;
 
-CREATE FUNCTION pglimit.bucket_used(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
-LANGUAGE sql STABLE
-RETURN c.count - least(div(pglimit.bucket_refill(c, p_limit, p_at), pglimit.span_micros(c.span)), c.count)::bigint;
+CREATE FUNCTION pglimit.refilled_tokens(p_micros bigint, p_rate bigint, p_credit bigint, p_token bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_micros < 9e18::bigint / p_rate THEN (p_micros * p_rate + p_credit) / p_token
+            ELSE (pglimit.long_refill(p_micros, p_rate, p_credit, p_token)).tokens END;
+
+CREATE FUNCTION pglimit.refilled_parts(p_micros bigint, p_rate bigint, p_credit bigint, p_token bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_micros < 9e18::bigint / p_rate THEN (p_micros * p_rate + p_credit) % p_token
+            ELSE (pglimit.long_refill(p_micros, p_rate, p_credit, p_token)).parts END;
+
+-- The next two take the time in microseconds. A blank counter is full.
+CREATE FUNCTION pglimit.bucket_used(c pglimit.counters, p_limit bigint, p_now bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN c.count = 0 THEN 0
+            ELSE greatest(c.count - pglimit.refilled_tokens(p_now - c.refilled_at, pglimit.bucket_rate(c, p_limit), c.credit, c.token_parts), 0) END;
 
 -- What has refilled of the next token. A full bucket refills no further.
-CREATE FUNCTION pglimit.bucket_credit(c pglimit.counters, p_limit bigint, p_at timestamptz) RETURNS bigint
-LANGUAGE sql STABLE
-RETURN mod(least(pglimit.bucket_refill(c, p_limit, p_at), c.count::numeric * pglimit.span_micros(c.span)),
-           pglimit.span_micros(c.span))::bigint;
+CREATE FUNCTION pglimit.bucket_credit(c pglimit.counters, p_limit bigint, p_now bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN pglimit.bucket_used(c, p_limit, p_now) = 0 THEN 0
+            ELSE pglimit.refilled_parts(p_now - c.refilled_at, pglimit.bucket_rate(c, p_limit), c.credit, c.token_parts) END;
 
 -- A wait is at most ten years, which keeps any debt within the range of a timestamp.
 CREATE FUNCTION pglimit.bucket_falls_to(c pglimit.counters, p_limit bigint, p_keep bigint) RETURNS timestamptz
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_rate  bigint  := pglimit.bucket_rate(c, p_limit);
-    v_parts numeric := (c.count - p_keep)::numeric * pglimit.span_micros(c.span) - c.credit;
+    v_parts numeric := (c.count - p_keep)::numeric * c.token_parts - c.credit;
 BEGIN
     RETURN c.newest_at + pglimit.span_of(least(div(v_parts + v_rate - 1, v_rate), 315360000000000)::bigint);
 END $$;
@@ -1215,12 +1253,18 @@ END $$;
 CREATE FUNCTION pglimit.bucket_charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_now bigint := pglimit.micros(p_at);
+    n     pglimit.counters;
 BEGIN
-    RETURN pglimit.with_state(c, t, c.span, p_at, p_at,
-        p_count    => pglimit.bucket_used(c, t.max_requests, p_at) + p_cost,
-        p_total    => pglimit.wrapped(coalesce(c.total, 0) + p_cost),
-        p_credit   => pglimit.bucket_credit(c, t.max_requests, p_at),
-        p_capacity => t.capacity);
+    n := pglimit.with_state(c, t, c.span, p_at, p_at,
+        p_count => pglimit.bucket_used(c, t.max_requests, v_now) + p_cost,
+        p_total => pglimit.wrapped(coalesce(c.total, 0) + p_cost));
+    n.credit      := pglimit.bucket_credit(c, t.max_requests, v_now);
+    n.capacity    := t.capacity;
+    n.refilled_at := v_now;
+    n.token_parts := pglimit.span_micros(c.span);
+    RETURN n;
 END $$;
 
 -- Tokens that have refilled cannot be given back as well, or the bucket could admit
@@ -1231,8 +1275,9 @@ CREATE FUNCTION pglimit.bucket_refunded(c pglimit.counters, t pglimit.terms, r p
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    v_now    bigint  := pglimit.micros(p_at);
     v_token  numeric := pglimit.span_micros(c.span);
-    v_lack   numeric := c.count * v_token - pglimit.bucket_refill(c, t.max_requests, p_at);
+    v_lack   numeric := pglimit.bucket_used(c, t.max_requests, v_now) * v_token - pglimit.bucket_credit(c, t.max_requests, v_now);
     v_refund numeric := least(p_amount * v_token, v_lack, greatest(
         v_lack - pglimit.wrapped(c.total - r.total) * v_token,
         r.cost * v_token - pglimit.span_micros(p_at - r.paid_at)::numeric * pglimit.bucket_rate(c, t.max_requests)));
@@ -1242,8 +1287,16 @@ BEGIN
         c.credit       := c.count * v_token - (v_lack - v_refund);
         c.window_start := p_at;
         c.newest_at    := p_at;
+        c.refilled_at  := v_now;
     END IF;
     RETURN c;
+END $$;
+
+-- Whether the bucket lacks no more than p_keep. It is not inlined, because few requests need it.
+CREATE FUNCTION pglimit.bucket_fits(c pglimit.counters, p_limit bigint, p_keep bigint, p_now bigint) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN pglimit.bucket_used(c, p_limit, p_now) <= p_keep;
 END $$;
 
 -- The fast path.
@@ -1260,18 +1313,25 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
-    v_now  timestamptz  := pglimit.clock();
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now        timestamptz  := pglimit.clock();
+    v_generation bigint       := pglimit.new_generation();
+    v_micros     bigint       := pglimit.micros(v_now);
+    v_tokens     bigint[];    -- the parts of one token, for each meter
 BEGIN
+    FOR m IN 1 .. cardinality(p_spans) LOOP
+        v_tokens[m] := pglimit.span_micros(p_spans[m]);
+    END LOOP;
     IF v_call.has_resets THEN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
     END IF;
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
-        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, credit, capacity)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
-           v_now, v_now, d.cost, d.cost, 0, its.capacity
+        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count,
+         total, credit, capacity, refilled_at, token_parts)
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation,
+           v_now, v_now, d.cost, d.cost, 0, its.capacity, v_micros, v_tokens[d.m]
     FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                             p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d,
          LATERAL (SELECT pglimit.bucket_capacity(d.max_requests, p_limits[d.m], p_capacities[d.m])) AS its (capacity)
@@ -1285,14 +1345,16 @@ BEGIN
         capacity     = excluded.capacity,
         window_start = v_now,
         newest_at    = v_now,
-        count        = pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count,
+        count        = pglimit.bucket_used(c, excluded.max_requests, v_micros) + excluded.count,
         total        = pglimit.wrapped(coalesce(c.total, 0) + excluded.count),
-        credit       = pglimit.bucket_credit(c, excluded.max_requests, v_now)
+        refilled_at  = v_micros,
+        token_parts  = excluded.token_parts,
+        credit       = pglimit.bucket_credit(c, excluded.max_requests, v_micros)
     WHERE pglimit.suits_fast_path(c, v_now)
       AND (c.count + excluded.count <= excluded.capacity
-           OR pglimit.bucket_used(c, excluded.max_requests, v_now) + excluded.count <= excluded.capacity)
+           OR pglimit.bucket_fits(c, excluded.max_requests, excluded.capacity - excluded.count, v_micros))
     RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter, c.max_requests, c.capacity - c.count,
-              v_now + pglimit.span_of((pglimit.span_micros(c.span) - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
+              v_now + pglimit.span_of((c.token_parts - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
 END $$;
 $file$; END $migration$;
@@ -1380,7 +1442,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     CASE t.algorithm
     WHEN 'rolling'      THEN RETURN pglimit.rolling_used(c, p_at);
-    WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, p_at);
+    WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, pglimit.micros(p_at));
     WHEN 'concurrent'   THEN RETURN pglimit.concurrent_used(c, p_at);
     END CASE;
 END $$;
@@ -1579,9 +1641,10 @@ BEGIN
     END IF;
 
     UPDATE pglimit.counters c
-    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation)
+    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+         generation, credit, refilled_at, token_parts, capacity)
       = (NULL, n.workspace, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
-         n.credit, n.capacity, n.generation),
+         n.generation, n.credit, n.refilled_at, n.token_parts, n.capacity),
         revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
                         ELSE nextval('pglimit.counter_revisions') END
     FROM unnest(p_counters) WITH ORDINALITY AS n
@@ -1781,15 +1844,19 @@ DO $migration$ BEGIN EXECUTE $file$
 -- Changes to counters that are never refused: settling a reservation, renewing its
 -- places, and Limiter.Reset. The arrays work as in decide_v2.
 
--- The counter after a reservation's true cost has replaced its estimate. The count
--- stops at a thousand times the highest limit, so that it cannot overflow.
+-- Settling adds nothing to a count of a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.highest_count() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1e18::bigint;
+
+-- The counter after a reservation's true cost has replaced its estimate.
 CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF p_cost < r.cost THEN
         RETURN pglimit.refunded(c, t, r, r.cost - p_cost, p_at);
-    ELSIF c.count >= 1e18::bigint AND pglimit.used(c, t, p_at) >= 1e18::bigint THEN
+    ELSIF c.count >= pglimit.highest_count() AND pglimit.used(c, t, p_at) >= pglimit.highest_count() THEN
         RETURN c;
     END IF;
     RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
@@ -1819,15 +1886,33 @@ BEGIN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
     END IF;
 
+    -- While the fixed window that paid is open, and has no lock-out, settling only changes its count.
+    IF 'fixed' = ALL (p_algorithms) AND coalesce(cardinality(p_lockouts), 0) = 0 THEN
+        RETURN QUERY
+        UPDATE pglimit.counters c
+        SET count    = c.count + d.cost - d.paid,
+            padding  = NULL,
+            revision = pglimit.next_revision(c.revision, v_call.horizon)
+        FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of), unnest(p_costs), unnest(p_paid))
+             AS d (i, key, m, cost, paid)
+        WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+          AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
+          AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
+        RETURNING v_now, v_call.version, v_call.suspended, d.i,
+                  CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
+        RETURN;
+    END IF;
+
     RETURN QUERY
     UPDATE pglimit.counters c
-    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation) = (
-            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at,
-                   (n).count, (n).total, (n).slots, (n).credit, (n).capacity, (n).generation
+    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+         generation, credit, refilled_at, token_parts, capacity) = (
+            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
+                   (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
                           d.workspace, d.plan_limit, p_holders[d.i]),
-                      ROW(p_paid[d.i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
+                      ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
         padding  = NULL,
@@ -1902,7 +1987,7 @@ BEGIN
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
                          p_workspaces[i], p_plan_limits[i], p_holders[i]);
-                r := ROW(p_paid[i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[i]), p_generations[i], p_totals[i]);
+                r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
                 IF p_burst_of[i] > 0 THEN
@@ -3627,6 +3712,7 @@ BEGIN
     DROP FUNCTION pglimit.adjust_v2;
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;
+    DROP FUNCTION pglimit.highest_count;
     DROP FUNCTION pglimit.decide_v2;
     DROP FUNCTION pglimit.write_counters;
     DROP FUNCTION pglimit.take_counters;
@@ -3654,12 +3740,15 @@ BEGIN
     DROP FUNCTION pglimit.other_places;
     DROP FUNCTION pglimit.concurrent_capacity;
     DROP FUNCTION pglimit.spend_token_bucket_v2;
+    DROP FUNCTION pglimit.bucket_fits;
     DROP FUNCTION pglimit.bucket_refunded;
     DROP FUNCTION pglimit.bucket_charged;
     DROP FUNCTION pglimit.bucket_falls_to;
     DROP FUNCTION pglimit.bucket_credit;
     DROP FUNCTION pglimit.bucket_used;
-    DROP FUNCTION pglimit.bucket_refill;
+    DROP FUNCTION pglimit.refilled_parts;
+    DROP FUNCTION pglimit.refilled_tokens;
+    DROP FUNCTION pglimit.long_refill;
     DROP FUNCTION pglimit.bucket_rate;
     DROP FUNCTION pglimit.bucket_capacity;
     DROP FUNCTION pglimit.scaled_capacity;
@@ -3678,6 +3767,7 @@ BEGIN
     DROP FUNCTION pglimit.slot_at;
     DROP FUNCTION pglimit.spend_fixed_v2;
     DROP FUNCTION pglimit.fixed_refunded;
+    DROP FUNCTION pglimit.fixed_still_counts;
     DROP FUNCTION pglimit.fixed_charged;
     DROP FUNCTION pglimit.fixed_span;
     DROP FUNCTION pglimit.fixed_start;
@@ -3715,6 +3805,7 @@ BEGIN
     DROP FUNCTION pglimit.declare_v2;
     DROP FUNCTION pglimit.definition;
     DROP FUNCTION pglimit.is_released;
+    DROP FUNCTION pglimit.time_of;
     DROP FUNCTION pglimit.span_of;
     DROP FUNCTION pglimit.span_micros;
     DROP FUNCTION pglimit.micros;
@@ -3765,7 +3856,8 @@ DROP TABLE pglimit.counter_versions;
 DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
 UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
 ALTER TABLE pglimit.counters
-    DROP COLUMN revision, DROP COLUMN credit, DROP COLUMN capacity, DROP COLUMN generation,
+    DROP COLUMN revision, DROP COLUMN generation,
+    DROP COLUMN credit, DROP COLUMN refilled_at, DROP COLUMN token_parts, DROP COLUMN capacity,
     ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
     RESET (vacuum_truncate, autovacuum_vacuum_scale_factor, autovacuum_vacuum_cost_limit);

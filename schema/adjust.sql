@@ -1,15 +1,19 @@
 -- Changes to counters that are never refused: settling a reservation, renewing its
 -- places, and Limiter.Reset. The arrays work as in decide_v2.
 
--- The counter after a reservation's true cost has replaced its estimate. The count
--- stops at a thousand times the highest limit, so that it cannot overflow.
+-- Settling adds nothing to a count of a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.highest_count() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1e18::bigint;
+
+-- The counter after a reservation's true cost has replaced its estimate.
 CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF p_cost < r.cost THEN
         RETURN pglimit.refunded(c, t, r, r.cost - p_cost, p_at);
-    ELSIF c.count >= 1e18::bigint AND pglimit.used(c, t, p_at) >= 1e18::bigint THEN
+    ELSIF c.count >= pglimit.highest_count() AND pglimit.used(c, t, p_at) >= pglimit.highest_count() THEN
         RETURN c;
     END IF;
     RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
@@ -39,15 +43,33 @@ BEGIN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
     END IF;
 
+    -- While the fixed window that paid is open, and has no lock-out, settling only changes its count.
+    IF 'fixed' = ALL (p_algorithms) AND coalesce(cardinality(p_lockouts), 0) = 0 THEN
+        RETURN QUERY
+        UPDATE pglimit.counters c
+        SET count    = c.count + d.cost - d.paid,
+            padding  = NULL,
+            revision = pglimit.next_revision(c.revision, v_call.horizon)
+        FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of), unnest(p_costs), unnest(p_paid))
+             AS d (i, key, m, cost, paid)
+        WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+          AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
+          AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
+        RETURNING v_now, v_call.version, v_call.suspended, d.i,
+                  CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
+        RETURN;
+    END IF;
+
     RETURN QUERY
     UPDATE pglimit.counters c
-    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots, credit, capacity, generation) = (
-            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at,
-                   (n).count, (n).total, (n).slots, (n).credit, (n).capacity, (n).generation
+    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+         generation, credit, refilled_at, token_parts, capacity) = (
+            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
+                   (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
                           d.workspace, d.plan_limit, p_holders[d.i]),
-                      ROW(p_paid[d.i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
+                      ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
         padding  = NULL,
@@ -122,7 +144,7 @@ BEGIN
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
                          p_workspaces[i], p_plan_limits[i], p_holders[i]);
-                r := ROW(p_paid[i], timestamptz 'epoch' + pglimit.span_of(p_paid_at[i]), p_generations[i], p_totals[i]);
+                r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
                 IF p_burst_of[i] > 0 THEN

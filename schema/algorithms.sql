@@ -16,7 +16,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     CASE t.algorithm
     WHEN 'rolling'      THEN RETURN pglimit.rolling_used(c, p_at);
-    WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, p_at);
+    WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, pglimit.micros(p_at));
     WHEN 'concurrent'   THEN RETURN pglimit.concurrent_used(c, p_at);
     END CASE;
 END $$;

@@ -19,6 +19,10 @@ CREATE FUNCTION pglimit.span_of(p_micros bigint) RETURNS interval
 LANGUAGE sql IMMUTABLE
 RETURN p_micros * interval '1 microsecond';
 
+CREATE FUNCTION pglimit.time_of(p_micros bigint) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN timestamptz 'epoch' + pglimit.span_of(p_micros);
+
 -- Whether what was counted at p_counted_at has stopped counting by p_at.
 CREATE FUNCTION pglimit.is_released(p_counted_at timestamptz, p_span interval, p_at timestamptz) RETURNS boolean
 LANGUAGE sql STABLE

@@ -45,7 +45,7 @@ RETURN pglimit.micros(statement_timestamp());
 CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           NULL, NULL, 0, NULL, NULL, pglimit.new_generation())::pglimit.counters;
+           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL)::pglimit.counters;
 
 CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
@@ -61,11 +61,11 @@ END $$;
 -- The counter with a new state, and with the terms of the request that led to it.
 CREATE FUNCTION pglimit.with_state(
     c pglimit.counters, t pglimit.terms, p_span interval, p_window_start timestamptz, p_newest_at timestamptz, p_count bigint,
-    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL, p_credit bigint DEFAULT NULL, p_capacity bigint DEFAULT NULL)
+    p_total bigint DEFAULT NULL, p_slots bigint[] DEFAULT NULL)
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, p_credit, p_capacity, c.generation)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 -- A total grows for as long as its row lives, so it wraps around. The difference
 -- between two totals is right once it is wrapped too.
@@ -87,6 +87,7 @@ BEGIN
     c.slots        := v_slots;
     c.window_start := c.window_start - pglimit.span_of(v_step);
     c.newest_at    := p_at;
+    c.refilled_at  := c.refilled_at - v_step;
     c.generation   := c.generation + 1;
     RETURN c;
 END $$;

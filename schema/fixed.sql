@@ -36,12 +36,18 @@ RETURN pglimit.with_state(c, t,
     p_newest_at    => pglimit.fixed_start(c, p_at),
     p_count        => pglimit.fixed_used(c, p_at) + p_cost);
 
+-- Whether the window that was paid at p_paid_at is still open.
+CREATE FUNCTION pglimit.fixed_still_counts(c pglimit.counters, p_generation bigint, p_paid_at timestamptz, p_at timestamptz)
+RETURNS boolean
+LANGUAGE sql STABLE
+RETURN c.generation = p_generation AND c.window_start <= p_paid_at AND NOT pglimit.is_released(c.window_start, c.span, p_at);
+
 -- A refund that takes the count back below the limit also lifts the lock-out.
 CREATE FUNCTION pglimit.fixed_refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF c.generation <> r.generation OR c.window_start > r.paid_at OR pglimit.is_released(c.window_start, c.span, p_at) THEN
+    IF NOT pglimit.fixed_still_counts(c, r.generation, r.paid_at, p_at) THEN
         RETURN c;
     END IF;
     c.count := c.count - p_amount;
@@ -68,8 +74,9 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
-    v_now  timestamptz  := pglimit.clock();
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now        timestamptz  := pglimit.clock();
+    v_generation bigint       := pglimit.new_generation();
 BEGIN
     IF v_call.has_resets THEN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
@@ -77,7 +84,7 @@ BEGIN
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(), v_now, v_now, d.cost
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
     FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                             p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
     WHERE d.cost <= d.max_requests

@@ -8,7 +8,7 @@
 -- The time of slot n, where 0 is the newest, and the total at its end.
 CREATE FUNCTION pglimit.slot_at(p_slots bigint[], p_newest_at timestamptz, n integer) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN coalesce(timestamptz 'epoch' + pglimit.span_of(p_slots[2 * n - 1]), p_newest_at);
+RETURN coalesce(pglimit.time_of(p_slots[2 * n - 1]), p_newest_at);
 
 CREATE FUNCTION pglimit.slot_total(p_slots bigint[], n integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
@@ -154,8 +154,9 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
-    v_now  timestamptz  := pglimit.clock();
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_now        timestamptz  := pglimit.clock();
+    v_generation bigint       := pglimit.new_generation();
 BEGIN
     IF v_call.has_resets THEN
         p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
@@ -164,7 +165,7 @@ BEGIN
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
         (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, slots)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, pglimit.new_generation(),
+    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation,
            v_now, v_now, d.cost, d.cost, '{}'
     FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                             p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d

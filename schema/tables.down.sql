@@ -42,7 +42,8 @@ DROP TABLE pglimit.counter_versions;
 DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
 UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
 ALTER TABLE pglimit.counters
-    DROP COLUMN revision, DROP COLUMN credit, DROP COLUMN capacity, DROP COLUMN generation,
+    DROP COLUMN revision, DROP COLUMN generation,
+    DROP COLUMN credit, DROP COLUMN refilled_at, DROP COLUMN token_parts, DROP COLUMN capacity,
     ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
     RESET (vacuum_truncate, autovacuum_vacuum_scale_factor, autovacuum_vacuum_cost_limit);

@@ -6,10 +6,12 @@
 ALTER TABLE pglimit.counters
     ALTER COLUMN plan_limit   TYPE bigint,
     ALTER COLUMN max_requests TYPE bigint,
-    ADD COLUMN revision   bigint NOT NULL DEFAULT 0,
-    ADD COLUMN credit     bigint,
-    ADD COLUMN capacity   bigint,
-    ADD COLUMN generation bigint NOT NULL DEFAULT 0,
+    ADD COLUMN revision    bigint NOT NULL DEFAULT 0,
+    ADD COLUMN generation  bigint NOT NULL DEFAULT 0,
+    ADD COLUMN credit      bigint,
+    ADD COLUMN refilled_at bigint,
+    ADD COLUMN token_parts bigint,
+    ADD COLUMN capacity    bigint,
     -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
     SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
 
@@ -21,7 +23,9 @@ COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.'
 COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
 COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
 COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
-COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: how much of the next token has refilled, where a whole one is the window''s microseconds.';
+COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of the next token that have refilled.';
+COMMENT ON COLUMN pglimit.counters.refilled_at  IS 'Token bucket: newest_at in microseconds.';
+COMMENT ON COLUMN pglimit.counters.token_parts  IS 'Token bucket: the parts of one token, which are the window''s microseconds.';
 COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
 COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
 

@@ -65,17 +65,26 @@ func (c *adjustCall) fillReceipts(batch []*core.Request, numbers []int) {
 	c.adjusted.expect(len(c.actions))
 }
 
-// settle sends the first of s.settles for each counter down the fast path, and passes the
-// rest on to the general one.
+// settle sends s.settles down the fast path, which changes each counter once. A few that share
+// a counter are worth a second such call, and the rest go on to the general path.
 func (s *session) settle() {
+	slices.SortFunc(s.settles, func(a, b int) int { return s.batch[a].Items[0].Compare(s.batch[b].Items[0].Counter) })
+	rest := s.settleEachCounter(s.settles)
+	if len(rest) > 0 && len(rest) <= worthOwnCall && !s.skipping {
+		rest = s.settleEachCounter(rest)
+	}
+	s.adjusts = append(s.adjusts, rest...)
+}
+
+// settleEachCounter sends the first of the sorted requests for each counter, and returns the others.
+func (s *session) settleEachCounter(sorted []int) (rest []int) {
 	c := s.adjusting
 	c.clear()
-	slices.SortFunc(s.settles, func(a, b int) int { return s.batch[a].Items[0].Compare(s.batch[b].Items[0].Counter) })
-	numbers := s.settles[:0]
-	for _, n := range s.settles {
+	numbers := sorted[:0]
+	for _, n := range sorted {
 		r := s.batch[n]
 		if len(numbers) > 0 && s.batch[numbers[len(numbers)-1]].Items[0].Counter == r.Items[0].Counter {
-			s.adjusts = append(s.adjusts, n)
+			rest = append(rest, n)
 			continue
 		}
 		numbers = append(numbers, n)
@@ -95,6 +104,7 @@ func (s *session) settle() {
 			s.answerAdjusted(n, c.adjusted.rows[i:i+1])
 		}
 	}
+	return rest
 }
 
 // adjust is a generalCall.
