@@ -67,15 +67,19 @@ type State struct {
 	ResetAfter       time.Duration
 }
 
-func (l *Limiter) stateOf(it *core.Item, result *core.Result, o *core.Outcome) State {
-	s := State{
-		Policy: l.policyOf(it).Name, Limit: toInt(result.Limit), Remaining: toInt(result.Remaining), Window: it.Policy.Window,
-		Reset: result.Reset.UTC(), ResetAfter: result.Reset.Sub(o.At),
-	}
+// describe writes the fields of a decision that describe one limit.
+func (l *Limiter) describe(d *Decision, it *core.Item, result *core.Result, o *core.Outcome) {
+	d.Policy, d.Limit, d.Remaining, d.Window = l.policyOf(it).Name, toInt(result.Limit), toInt(result.Remaining), it.Policy.Window
+	d.Reset, d.ResetAfter = result.Reset.UTC(), result.Reset.Sub(o.At)
 	if result.Verdict == core.FromBurst && o.Admitted {
-		s.Remaining = 0
+		d.Burst, d.BurstRemaining, d.Remaining = true, d.Remaining, 0
 	}
-	return s
+}
+
+func (l *Limiter) stateOf(it *core.Item, result *core.Result, o *core.Outcome) State {
+	var d Decision
+	l.describe(&d, it, result, o)
+	return State{Policy: d.Policy, Limit: d.Limit, Remaining: d.Remaining, Window: d.Window, Reset: d.Reset, ResetAfter: d.ResetAfter}
 }
 
 // toInt is for amounts, which a caller never sees below 0.
@@ -108,14 +112,9 @@ func (l *Limiter) conclude(r *core.Request, o *core.Outcome, d *Decision, states
 	}
 
 	result := &o.Results[binding]
-	s := l.stateOf(&r.Items[binding], result, o)
-	d.Policy, d.Limit, d.Remaining, d.Window, d.Reset, d.ResetAfter = s.Policy, s.Limit, s.Remaining, s.Window, s.Reset, s.ResetAfter
-	switch {
-	case !d.Allowed:
+	if l.describe(d, &r.Items[binding], result, o); !d.Allowed {
 		d.NeverFits = result.Verdict == core.Never
 		d.RetryAfter = (d.ResetAfter + time.Second - 1) / time.Second * time.Second
-	case result.Verdict == core.FromBurst:
-		d.Burst, d.BurstRemaining = true, toInt(result.Remaining)
 	}
 	return binding
 }

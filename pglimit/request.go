@@ -94,7 +94,12 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		if p == nil {
 			return invalid("unknown policy %q", name)
 		}
-		it, field := core.Item{Counter: core.Counter{Subject: c.Key, Policy: p.core}, PlanLimit: core.NoPlan, Cost: r.costFor(p)}, "Key"
+		if slices.ContainsFunc(c.Items, func(it core.Item) bool { return it.Policy == p.core }) {
+			continue
+		}
+		c.Items = append(c.Items, core.Item{})
+		it, field := &c.Items[len(c.Items)-1], "Key"
+		it.Subject, it.Policy, it.PlanLimit, it.Cost = c.Key, p.core, core.NoPlan, r.costFor(p)
 		if p.Per == PerWorkspace {
 			it.Subject, field = c.Workspace, "Workspace"
 		}
@@ -106,9 +111,6 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		}
 		if limit, ok := r.Limits[name]; ok {
 			it.PlanLimit = int64(limit)
-		}
-		if !slices.Contains(c.Items, it) {
-			c.Items = append(c.Items, it)
 		}
 	}
 	return nil
@@ -132,7 +134,7 @@ func takesPlaces(it core.Item) bool { return it.Policy.Algorithm == core.Concurr
 // refusePlaces is for the calls that could never free a place.
 func (l *Limiter) refusePlaces(c *core.Request) error {
 	for i := range c.Items {
-		if takesPlaces(c.Items[i]) {
+		if c.Items[i].Policy.Algorithm == core.Concurrent {
 			return invalid("policy %q is Concurrent, so it needs Reserve, whose reservation frees its place", l.policyOf(&c.Items[i]).Name)
 		}
 	}

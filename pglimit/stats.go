@@ -140,7 +140,9 @@ func (l *Limiter) record(j *batch.Job, binding int, degraded bool) {
 
 func (l *Limiter) logDenial(r *core.Request, i int, o *core.Outcome) {
 	it, result := &r.Items[i], &o.Results[i]
-	row := denials.Row{Minute: denials.MinuteOf(o.At), Policy: it.Policy, Shadow: result.Shadow, Key: r.Key, Workspace: r.Workspace, App: it.App}
+	var row denials.Row
+	row.Minute, row.Policy, row.Shadow = denials.MinuteOf(o.At), it.Policy, result.Shadow
+	row.Key, row.Workspace, row.App = r.Key, r.Workspace, it.App
 	l.denials.Add(&row, result.Limit, 1)
 }
 
