@@ -39,7 +39,9 @@ func TestConnectionsAreOneAnInstance(t *testing.T) {
 	instances := shortOrLong(12, 60)
 	_, db := testdb.NewServer(t, map[string]string{"max_connections": shortOrLong("20", "100")})
 	tap := newWiretap(t, db.URL)
-	limiters := startQuietFleet(t, instances, tap.pool, pglimit.Config{Timeout: calmTimeout(), SweepInterval: 200 * time.Millisecond})
+	limiters := startQuietFleet(t, instances, tap.pool, pglimit.Config{
+		Timeout: calmTimeout(), SweepInterval: shortOrLong(200*time.Millisecond, 5*time.Second),
+	})
 	stop := startTrickle(t, 20*time.Millisecond, limiters...)
 	time.Sleep(shortOrLong(time.Second, 10*time.Second))
 	requireExactRace(t, limiters, pglimit.Request{Key: "shared"}, 5*faultLimit, faultLimit)

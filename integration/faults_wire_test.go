@@ -145,10 +145,11 @@ func awaitLimiterSessions(t *testing.T, db *testdb.DB, want int) {
 	awaitCondition(t, faultPatience, fmt.Sprint(want, " sessions"), func() bool { return countLimiterSessions(t, db) == want })
 }
 
-// endLimiterSessions returns when the server has ended them.
+// endLimiterSessions ends them all at once, and then waits until each has gone.
 func endLimiterSessions(t *testing.T, db *testdb.DB) {
 	t.Helper()
-	db.ExecAsAdmin(t, `SELECT pg_terminate_backend(pid, 30000)`+limiterSessions)
+	db.ExecAsAdmin(t, `SELECT pg_terminate_backend(pid, 30000) FROM unnest(ARRAY(
+		SELECT CASE WHEN pg_terminate_backend(pid) THEN pid END`+limiterSessions+`)) AS pid`)
 }
 
 // awaitValue polls until a query selects want.
