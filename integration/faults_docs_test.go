@@ -65,7 +65,6 @@ func TestOperationsPageSQL(t *testing.T) {
 	sections := map[string]func(*testing.T) string{
 		"Connections":     func(*testing.T) string { return `\[pglimit [12]\]` },
 		"Tables":          func(*testing.T) string { return `\[counters \d+ \d+ \d+ kB\]` },
-		"Vacuum":          func(*testing.T) string { return `^$` },
 		"After a flood":   func(*testing.T) string { return `^$` },
 		"Transaction IDs": func(*testing.T) string { return db.Name + ` \d+ 200000000\]` },
 		"Long snapshots": func(t *testing.T) string {
@@ -77,6 +76,10 @@ func TestOperationsPageSQL(t *testing.T) {
 		"Publications": func(t *testing.T) string {
 			db.Exec(t, "CREATE TABLE public.orders (id integer PRIMARY KEY); CREATE TABLE public.customers (id integer PRIMARY KEY)")
 			return `^$`
+		},
+		"Declarations": func(t *testing.T) string {
+			db.Exec(t, `UPDATE pglimit.policies SET conflicts_with = '{"max_requests": 5}' WHERE name = 'rolling'`)
+			return `^\[rolling 20 3600 {"max_requests": 5}\]\n$`
 		},
 		"Roll out in shadow mode": func(*testing.T) string { return `^\[key_123 default 5 [12]\]\n$` },
 		"Switch a policy off":     func(*testing.T) string { return `^$` },

@@ -159,6 +159,23 @@ func TestALargeTableCostsSupportNothingAndIsSweptOnce(t *testing.T) {
 	})
 }
 
+// Such a transaction has an ID but no snapshot, and still holds back pruning.
+func TestAnOpenEditCountsAsAnOldSnapshot(t *testing.T) {
+	t.Parallel()
+	db := testdb.New(t)
+	lim := startPatientLimiters(t, 1, db.Pool, pglimit.Config{})[0]
+	holdTransaction(t, db.URL, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pglimit.set_limit('key_456', 1, 'ample')")
+	sent := 0
+	awaitCondition(t, faultPatience, "the counter to stop updating its row", func() bool {
+		for range 200 {
+			awaitExactDecision(t, lim.Allow, pglimit.Request{Key: "key_123", Policies: []string{"ample"}})
+			sent++
+		}
+		return testdb.Value[bool](t, db.Pool, `SELECT EXISTS (SELECT FROM pglimit.counter_versions)`)
+	})
+	expectValue(t, db, sent, `SELECT used FROM pglimit.usage`)
+}
+
 // Vacuum cuts empty pages off a table under a lock that would stop every decision.
 func TestVacuumSettingsComeWithTheMigration(t *testing.T) {
 	t.Parallel()

@@ -120,7 +120,7 @@ func TestSupportRecipes(t *testing.T) {
 
 	d.demo.Stop(t) // which writes its denials
 	d.demo = d.startDemo()
-	d.follow("Was I throttled yesterday at 14:00?", " 14:00:00+0", "|bulk|3\n")
+	d.follow("Was I throttled yesterday at 14:00?", " 14:00:00+0", "|bulk|office|10|3\n")
 
 	d.follow("Give a key a fresh start", "2\n")
 	d.admits(10, 11, export)
