@@ -25,7 +25,7 @@ func (l *Limiter) Wait(ctx context.Context, r Request) (Decision, error) {
 	if err != nil {
 		return Decision{}, err
 	}
-	w := l.waiters.arrive(&a.job.Request)
+	w := a.waiter
 	defer l.waiters.leave(w)
 
 	// A request with no line ahead of it is decided like any other, and may share a batch.
@@ -36,7 +36,7 @@ func (l *Limiter) Wait(ctx context.Context, r Request) (Decision, error) {
 		}
 		last = a.denial()
 	}
-	if ahead := l.waiters.join(w, last); ahead > 0 {
+	if ahead, first := l.waiters.join(w, last); !first {
 		if wait := last.leastWait(w, ahead, l.clock.Now()); passesDeadline(ctx, wait) {
 			return a.giveUp(ctx, &r, last, wait)
 		}
@@ -83,6 +83,7 @@ func passesDeadline(ctx context.Context, wait time.Duration) bool {
 type attempt struct {
 	Decision
 	limiter *Limiter
+	waiter  *waiter
 	job     *batch.Job
 	binding int
 }
@@ -92,7 +93,7 @@ func (l *Limiter) newAttempt(r *Request) (*attempt, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &attempt{limiter: l, job: j}, l.refusePlaces(&j.Request)
+	return &attempt{limiter: l, waiter: l.waiters.arrive(&j.Request), job: j}, l.refusePlaces(&j.Request)
 }
 
 // try decides the request once more, and reports whether that ends the wait.
@@ -108,7 +109,7 @@ func (a *attempt) try(ctx context.Context, r *Request) (done bool, err error) {
 	if err == nil && !a.Allowed && !a.NeverFits && !passesDeadline(ctx, a.ResetAfter) {
 		return false, nil
 	}
-	l.report(ctx, a.job, r, &a.Decision, a.binding, err)
+	a.report(ctx, r, err)
 	switch {
 	case err != nil || a.Allowed:
 		return true, err
@@ -116,6 +117,12 @@ func (a *attempt) try(ctx context.Context, r *Request) (done bool, err error) {
 		return true, fmt.Errorf("%w: its cost is above what policy %q ever admits", ErrNeverFits, a.Policy)
 	}
 	return true, a.tooLate()
+}
+
+// report leaves the line first, so that a slow Config.OnDecision holds up nobody in it.
+func (a *attempt) report(ctx context.Context, r *Request, err error) {
+	a.limiter.waiters.leave(a.waiter)
+	a.limiter.report(ctx, a.job, r, &a.Decision, a.binding, err)
 }
 
 func (a *attempt) tooLate() error {
@@ -135,7 +142,7 @@ func (a *attempt) giveUp(ctx context.Context, r *Request, last *denial, wait tim
 	}
 	a.Decision = Decision{Degraded: last.degraded}
 	l.conclude(&a.job.Request, o, &a.Decision, r.States)
-	l.report(ctx, a.job, r, &a.Decision, a.binding, nil)
+	a.report(ctx, r, nil)
 	return a.Decision, a.tooLate()
 }
 

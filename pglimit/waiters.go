@@ -33,7 +33,7 @@ type waiter struct {
 	arrival uint64
 	items   []core.Item
 	first   chan struct{} // closed when it is first in line
-	place   *list.Element
+	place   *list.Element // nil while it is in no line
 }
 
 // A denial is the last that the first in a line has got. It does not change.
@@ -69,7 +69,7 @@ func (ws *waiters) peek(w *waiter) (*denial, bool) {
 }
 
 // join puts the waiter in its line, and returns what the others there ask of the policy that binds.
-func (ws *waiters) join(w *waiter, last *denial) (ahead int64) {
+func (ws *waiters) join(w *waiter, last *denial) (ahead int64, first bool) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	ln := ws.lines[w.line]
@@ -94,7 +94,7 @@ func (ws *waiters) join(w *waiter, last *denial) (ahead int64) {
 		ln.costs[it.Policy] += it.Cost
 	}
 	ws.waiting++
-	return ahead
+	return ahead, ln.Len() == 1
 }
 
 func waiterAt(e *list.Element) *waiter { return e.Value.(*waiter) } //nolint:errcheck,forcetypeassert // A line holds only waiters.
@@ -114,6 +114,7 @@ func (ws *waiters) leave(w *waiter) {
 	ln := ws.lines[w.line]
 	wasFirst := ln.Front() == w.place
 	ln.Remove(w.place)
+	w.place = nil
 	for _, it := range w.items {
 		ln.costs[it.Policy] -= it.Cost
 	}
