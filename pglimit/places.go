@@ -38,7 +38,7 @@ func (res *Reservation) holdPlaces(ctx context.Context) {
 	}
 	res.mu.Lock()
 	defer res.mu.Unlock()
-	res.places = &places{every: every, stopWatch: context.AfterFunc(ctx, res.freePlaces)}
+	res.places = &places{every: every, stopWatch: context.AfterFunc(ctx, res.Release)}
 	res.scheduleRenewal()
 }
 
@@ -57,8 +57,9 @@ func (res *Reservation) renewPlaces() {
 	}
 }
 
-// freePlaces leaves the reservation open, so that its costs can still be settled.
-func (res *Reservation) freePlaces() {
+// Release frees the reservation's places before it ends, so its costs can still be settled.
+// Work whose costs are known needs only [Reservation.Settle].
+func (res *Reservation) Release() {
 	res.mu.Lock()
 	defer res.mu.Unlock()
 	if res.dropPlaces() {

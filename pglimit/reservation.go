@@ -26,8 +26,8 @@ type Reservation struct {
 	places *places // nil if it holds none
 
 	// Room for the usual request, which then needs no allocation of its own.
-	item    [1]core.Item
-	receipt [1]core.Receipt
+	item    [2]core.Item
+	receipt [2]core.Receipt
 }
 
 // notCounted is the receipt of an item that paid nothing and owes nothing: a shadow that would have denied.
@@ -48,6 +48,9 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 	}
 	defer l.recycle(j)
 	if slices.ContainsFunc(j.Request.Items, takesPlaces) {
+		if err := ctx.Err(); err != nil {
+			return nil, err // Nothing is sent, so there is no place to free.
+		}
 		j.Request.Holder = 1 + rand.Int64N(math.MaxInt64) //nolint:gosec // It only has to differ from the other holders.
 	}
 
@@ -97,9 +100,10 @@ func (res *Reservation) keep(j *batch.Job) {
 // difference to a lower one goes back only to the window that paid, while that still counts.
 //
 // Only the first Settle or Cancel counts, and neither does anything to a denied reservation.
-// Both go ahead even if ctx has ended, and return within [Config.Timeout]. While the database
-// fails they follow the [FailureMode], so the error wraps [ErrUnavailable] only under
-// [FailRefuse]. After one that wraps [ErrInvalidRequest], the reservation is still open.
+// Both go ahead even if ctx has ended. They wait for at most [Config.Timeout], and as long
+// again for a renewal that is in flight. While the database fails they follow the
+// [FailureMode], so the error wraps [ErrUnavailable] only under [FailRefuse] or after
+// [Limiter.Close]. After one that wraps [ErrInvalidRequest], the reservation is still open.
 func (res *Reservation) Settle(ctx context.Context, costs map[string]int) error {
 	l := res.limiter
 	for name, cost := range costs {
