@@ -43,6 +43,17 @@ func TestAWrongConfigNamesTheFieldAndItsBound(t *testing.T) {
 		"Burst.Factor is 1, must be from 2":               policy(func(p *pglimit.Policy) { p.Burst.Factor = 1 }),
 		"Burst.For is 0s":                                 policy(func(p *pglimit.Policy) { p.Burst.Factor = 2 }),
 		`("default"): field Burst is set, but a PerWork`:  policy(func(p *pglimit.Policy) { p.Burst, p.Per = burst, pglimit.PerWorkspace }),
+
+		`Namespace is "Billing", must be empty or`:  {Namespace: "Billing"},
+		"Lockout is set, but only a Fixed window":   policy(func(p *pglimit.Policy) { p.Algorithm, p.Lockout = pglimit.TokenBucket, time.Hour }),
+		"Lockout is -1s, must be whole seconds":     policy(func(p *pglimit.Policy) { p.Lockout = -time.Second }),
+		"Lockout and Burst are both set":            policy(func(p *pglimit.Policy) { p.Lockout, p.Burst = time.Hour, burst }),
+		"Capacity is set, but only a TokenBucket":   policy(func(p *pglimit.Policy) { p.Capacity = 1 }),
+		"Capacity is -1, must be from 1":            policy(func(p *pglimit.Policy) { *p = bucket(1, -1) }),
+		"in proportion to Limit, which is 0":        policy(func(p *pglimit.Policy) { *p = bucket(0, 1) }),
+		"Burst is set, but only a Fixed or Rolling": policy(func(p *pglimit.Policy) { p.Algorithm, p.Burst = pglimit.Concurrent, burst }),
+		"Limit is 1001, must be from 0 to 1000":     policy(func(p *pglimit.Policy) { *p = atATime("exports", 1001) }),
+		`Unit is "a\nb", must be up to 32 bytes`:    policy(func(p *pglimit.Policy) { p.Unit = "a\nb" }),
 	} {
 		_, err := pglimit.New(t.Context(), db.Pool, config)
 		wantError(t, err, want)
@@ -84,6 +95,37 @@ func TestAWrongRequestIsAnError(t *testing.T) {
 		equal(t, "is ErrInvalidRequest", errors.Is(err, pglimit.ErrInvalidRequest), true)
 	}
 	equal(t, "admitted afterwards", admitted(t, limiter, 2, pglimit.Request{Key: "k"}), 1)
+}
+
+func TestAWrongCostOrCallIsNamedAndChangesNoCount(t *testing.T) {
+	t.Parallel()
+	f := freeze(t, perMinute(9), named("tokens", perMinute(9)), atATime("exports", 9))
+	ctx, both := t.Context(), pglimit.Request{Key: "k", Policies: []string{"default", "exports"}}
+	res := f.reserve(both)
+	reserve := func(r pglimit.Request) error {
+		_, err := f.Reserve(ctx, r)
+		return err
+	}
+	_, allowErr := f.Allow(ctx, both)
+	_, waitErr := f.Wait(ctx, both)
+
+	for want, err := range map[string]error{
+		`"exports" is Concurrent, so it needs Reserve`: allowErr,
+		"needs Reserve":          waitErr,
+		"Cost is -1":             reserve(costing(-1)),
+		`Costs["default"] is -1`: reserve(pglimit.Request{Key: "k", Costs: costs{"default": -1}}),
+		`"tokens", which is not among the request's`:     reserve(pglimit.Request{Key: "k", Costs: costs{"tokens": 1}}),
+		`Limits["exports"] is 1001`:                      reserve(pglimit.Request{Key: "k", Limits: costs{"exports": 1001}}),
+		`"tokens", which was not reserved`:               res.Settle(ctx, costs{"default": 5, "tokens": 5}),
+		`"exports", which is Concurrent and has no cost`: res.Settle(ctx, costs{"exports": 0}),
+		`cost for "default" is -1`:                       res.Settle(ctx, costs{"default": -1}),
+	} {
+		wantError(t, err, want)
+		equal(t, "is ErrInvalidRequest", errors.Is(err, pglimit.ErrInvalidRequest), true)
+	}
+	equal(t, "used", f.used(), "default=1 exports=1")
+	f.settle(res, 4)
+	equal(t, "after a Settle that is right", f.used(), "default=4")
 }
 
 func TestAnyNameWorksAndFailsNobodyElse(t *testing.T) {
