@@ -3,6 +3,7 @@ package httpmw
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"net/http"
 	"slices"
@@ -16,11 +17,13 @@ import (
 // a later decision for the same request gets an admission of its own.
 type admission struct {
 	context.Context
-	outer *admission // the request's previous admission, by any Middleware
+	m      *Middleware
+	outer  *admission // the request's previous admission, by any Middleware
+	exempt bool       // nothing was decided, and it is only a host
 
-	// Admit leaves these unset.
-	account
-	charged []string // the policies whose spending this decision raised to the rule's cost
+	account          // unset by Admit
+	charged []string // the policies whose spending this decision raised to the account's cost
+	settlement
 
 	decision pglimit.Decision // the tighter of this decision and outer's
 	states   []pglimit.State
@@ -47,10 +50,42 @@ func (c *account) policies(list []string) []string {
 	return append(append(list, c.first.m.cfg.Also...), c.rule.Also...)
 }
 
+// namedCost returns the cost that the caller or else the rule gives for one policy.
+func (c *account) namedCost(policy string) (cost int, named bool) {
+	if cost, named = c.caller.Costs[policy]; !named {
+		cost, named = c.rule.Costs[policy]
+	}
+	return cost, named
+}
+
+// namedCosts returns those of the policies that have one, because the limiter refuses any other.
+func (c *account) namedCosts(policies []string) (costs map[string]int) {
+	for _, policy := range policies {
+		if cost, named := c.namedCost(policy); named {
+			if costs == nil {
+				costs = make(map[string]int)
+			}
+			costs[policy] = cost
+		}
+	}
+	return costs
+}
+
+// costOf returns how much the request must spend from a policy in all.
+func (c *account) costOf(policy string) int {
+	switch cost, named := c.namedCost(policy); {
+	case named:
+		return cost
+	case c.first.m.isConcurrent(policy):
+		return 1
+	}
+	return max(c.rule.Cost, 1)
+}
+
 type admissionKey struct{}
 
-func newAdmission(r *http.Request) *admission {
-	return &admission{Context: r.Context(), outer: admissionIn(r.Context())}
+func (m *Middleware) newAdmission(r *http.Request) *admission {
+	return &admission{Context: r.Context(), m: m, outer: admissionIn(r.Context())}
 }
 
 func admissionIn(ctx context.Context) *admission {
@@ -59,7 +94,7 @@ func admissionIn(ctx context.Context) *admission {
 }
 
 func (a *admission) Value(key any) any {
-	if key == (admissionKey{}) {
+	if key == (hostKey{}) || key == (admissionKey{}) && !a.exempt {
 		return a
 	}
 	return a.Context.Value(key)
@@ -91,15 +126,24 @@ func (h *handler) earlierAdmission(r *http.Request) *admission {
 	return a
 }
 
+// serveExempt counts nothing, but the handler may still call Admit.
+func (h *handler) serveExempt(w http.ResponseWriter, r *http.Request) {
+	(&admission{Context: r.Context(), m: h.m, exempt: true}).serve(h.next, w, r)
+}
+
 // serveFirst decides a request that has spent nothing yet.
 func (h *handler) serveFirst(w http.ResponseWriter, r *http.Request, caller Caller, rule Rule) {
-	a := newAdmission(r)
+	if err := checkCosts(h.m.policies, caller.Costs); err != nil {
+		h.m.fail(w, r, fmt.Errorf("httpmw: Caller.Costs %w", err))
+		return
+	}
+	a := h.m.newAdmission(r)
 	a.account = account{origin: a, first: h, uri: r.RequestURI, caller: caller, rule: rule}
 	if rule.Tier == "" {
 		a.tier = cmp.Or(h.m.cfg.Tier(r), pglimit.DefaultPolicy)
 	}
 	a.charged = a.policies(a.policyArray[:0])
-	if h.m.decide(w, r, a, caller.request(a.charged, rule.Cost)) {
+	if h.m.decide(w, r, a, caller.request(a.charged, rule.Cost, a.namedCosts(a.charged))) {
 		a.serve(h.next, w, r)
 	}
 }
@@ -114,53 +158,63 @@ func (h *handler) serveAgain(w http.ResponseWriter, r *http.Request, earlier *ad
 			"Handler cannot see the rule; put With directly on the route, or limit every route by With alone")
 	}
 
-	// A request has one cost for all of its policies, so each amount that is
-	// still owed takes a decision of its own.
-	var owed []pglimit.Request
+	var owing []string
 	for _, policy := range account.policies(nil) {
-		cost := account.rule.cost() - earlier.spentFrom(policy)
-		if i := slices.IndexFunc(owed, func(req pglimit.Request) bool { return req.Cost == cost }); i >= 0 {
-			owed[i].Policies = append(owed[i].Policies, policy)
-		} else if cost > 0 {
-			owed = append(owed, account.caller.request([]string{policy}, cost))
+		if spent, paid := earlier.spentFrom(earlier.origin, policy); !paid || spent < account.costOf(policy) {
+			owing = append(owing, policy)
 		}
 	}
-	if owed == nil {
+	if owing == nil {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	latest := admissionIn(r.Context())
-	for _, req := range owed {
-		latest = &admission{Context: r.Context(), outer: latest, account: account, charged: req.Policies}
-		if !h.m.decide(w, r, latest, req) {
-			return
-		}
+	owed := make(map[string]int, len(owing))
+	for _, policy := range owing {
+		spent, _ := earlier.spentFrom(earlier.origin, policy)
+		owed[policy] = account.costOf(policy) - spent
 	}
-	latest.serve(h.next, w, r)
+	a := h.m.newAdmission(r)
+	a.account, a.charged = account, owing
+	if h.m.decide(w, r, a, account.caller.request(owing, 0, owed)) {
+		a.serve(h.next, w, r)
+	}
 }
 
-// spentFrom returns how much the request has spent from a policy of a's Middleware.
-func (a *admission) spentFrom(policy string) int {
-	for each := a; each != nil; each = each.outer {
-		if each.origin == a.origin && slices.Contains(each.charged, policy) {
-			return each.rule.cost()
+// spentFrom returns how much a and the admissions before it, of those with the
+// given origin, have spent from a policy, and whether any has named it.
+func (a *admission) spentFrom(origin *admission, policy string) (spent int, paid bool) {
+	if payer := a.payer(origin, policy); payer != nil {
+		return payer.costOf(policy), true
+	}
+	return 0, false
+}
+
+// payer returns the latest of those admissions that has named the policy, or nil.
+func (a *admission) payer(origin *admission, policy string) *admission {
+	for each := a; each != nil && origin != nil; each = each.outer {
+		if each.origin == origin && slices.Contains(each.charged, policy) {
+			return each
 		}
 	}
-	return 0
+	return nil
 }
 
 // serve passes an admitted request on.
 func (a *admission) serve(next http.Handler, w http.ResponseWriter, r *http.Request) {
 	a.request = *r.WithContext(a)
-	a.writer = responseWriter{ResponseWriter: w, limit: &a.headers}
-	defer a.finish(r)
+	a.writer.ResponseWriter, a.writer.limit, a.writer.head = w, &a.headers, r.Method == http.MethodHead
+	if a.hasPlaces {
+		a.writer.holdFor(a)
+	}
+	status := http.StatusInternalServerError // unless the handler returns
+	defer func() {
+		defer a.writer.sendHeld()
+		defer releaseCopy(&a.request, r)
+		a.finish(status)
+	}()
 	next.ServeHTTP(a.writer.withOptionalMethods(), &a.request)
-	a.writer.beforeStatus(http.StatusOK) // net/http sends a 200 for a handler that has sent nothing.
-}
-
-// finish runs when the handler has returned or panicked.
-func (a *admission) finish(original *http.Request) {
-	releaseCopy(&a.request, original)
+	a.writer.beforeStatus(http.StatusOK)                            // net/http sends a 200 for a handler that has sent nothing.
+	status = cmp.Or(a.writer.status, http.StatusSwitchingProtocols) // A hijacked connection has none.
 }
 
 // releaseCopy does for a copy of a request what net/http does only for the

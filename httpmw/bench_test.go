@@ -93,13 +93,13 @@ func overhead(tb testing.TB, load workload) (bare, limited func()) {
 		Allowed: true, Policy: TierStandard, Limit: 1000, Remaining: 873, Window: time.Minute, Reset: time.Now(),
 	}
 	mw, err := newMiddleware(
-		func(_ context.Context, r pglimit.Request) (pglimit.Decision, error) {
+		func(_ context.Context, r pglimit.Request) (*pglimit.Reservation, error) {
 			if r.States != nil {
 				for _, policy := range r.Policies {
 					*r.States = append(*r.States, pglimit.State{Policy: policy, Limit: 1000, Window: time.Minute})
 				}
 			}
-			return decision, nil
+			return &pglimit.Reservation{Decision: decision}, nil
 		},
 		TierPolicies(),
 		Config{

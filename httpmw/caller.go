@@ -28,11 +28,16 @@ type Caller struct {
 	// read, so callers may share one.
 	Limits map[string]int
 
+	// Costs are what this request spends from single policies, in place of any cost
+	// that its rule gives. An entry for a policy that the request does not spend from
+	// has no effect. The map is only read.
+	Costs map[string]int
+
 	// Exempt lets the request through uncounted and without limit headers. It is
 	// for a session that the application has verified.
 	Exempt bool
 }
 
-func (c Caller) request(policies []string, cost int) pglimit.Request {
-	return pglimit.Request{Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Policies: policies, Cost: cost}
+func (c Caller) request(policies []string, cost int, costs map[string]int) pglimit.Request {
+	return pglimit.Request{Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Policies: policies, Cost: cost, Costs: costs}
 }

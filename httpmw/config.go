@@ -32,6 +32,12 @@ type Config struct {
 	// routers, give each rule to [Middleware.With].
 	Rules []Rule
 
+	// Refund, if set, reports whether a response with the status is free. The request
+	// then gets back all that it has spent, whatever [SetCost] was told. A handler that
+	// panics counts as a 500. There is no refund for what [Middleware.Admit] spends, or
+	// for a request that was cancelled, because a client can cause that by hanging up.
+	Refund func(status int) bool
+
 	// Body writes the status and body of a refused request, whose other headers
 	// are already set: [ErrorBody] unless set, [EnvelopeBody], [ProblemBody] or
 	// the application's own.
@@ -95,6 +101,19 @@ func (c Config) validate(policies []pglimit.Policy) error {
 			return rule.errorAt(i, fmt.Errorf("repeats Config.Rules[%d]; merge the two", j))
 		}
 		first[rule.endpoint()] = i
+	}
+	return nil
+}
+
+// checkCosts returns an error that goes after the name of a Costs field.
+func checkCosts(policies []pglimit.Policy, costs map[string]int) error {
+	for name, cost := range costs {
+		if err := checkPolicies(policies, name); err != nil {
+			return err
+		}
+		if cost < 0 {
+			return fmt.Errorf("has %d for the policy %q, must not be negative", cost, name)
+		}
 	}
 	return nil
 }

@@ -8,18 +8,20 @@ import (
 	"slices"
 	"strconv"
 	"time"
+	"unsafe"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
 
 // Headers holds the names of the headers that describe the limit that binds.
 // One whose name is empty is not sent. Retry-After and X-Should-Retry are
-// instructions to the client, and keep their names.
+// instructions to the client, and keep their names. A [pglimit.Concurrent] policy
+// has no Reset, ResetAfter or Window.
 type Headers struct {
 	// Limit is the limit in force for the caller.
 	Limit string
 
-	// Remaining is what is left after this request.
+	// Remaining is what is left after this request. A token bucket may hold more than Limit.
 	Remaining string
 
 	// Reset is when Remaining next rises, or a denial's wait ends, in Unix seconds.
@@ -116,12 +118,14 @@ type limitHeaders struct {
 	names  *headerNames
 	values [fieldCount]string // "" for a field that is not sent
 	room   room
-	now    int64 // in Unix seconds, on the decision's clock
+	now    int64    // in Unix seconds, on the decision's clock
+	text   [48]byte // holds the values if they fit, and so must be written only once
 }
 
-// format fills l from a decision. It cuts all values from one string, so that it
-// allocates once.
-func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []pglimit.State, ietf bool) {
+// format fills l from a decision. It cuts all values from one string, which needs no
+// allocation without the IETF fields. A concurrent policy has no window, and nobody
+// knows when its next place will be free, so it gets neither header.
+func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []pglimit.State, ietf bool, concurrent []string) {
 	l.names = names
 	if d.Policy == "" {
 		return
@@ -130,8 +134,14 @@ func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []p
 	l.room = roomOf(d)
 	l.now = l.room.reset - wait
 
+	timed := !slices.Contains(concurrent, d.Policy)
+	omit := [fieldCount]bool{fieldReset: !timed, fieldResetAfter: !timed, fieldWindow: !timed, fieldBurstRemaining: !d.Burst}
+
 	var ends [fieldCount]int
-	text := make([]byte, 0, 256)
+	text := l.text[:0]
+	if ietf {
+		text = make([]byte, 0, 192)
+	}
 	for i, n := range [...]int64{
 		fieldLimit:          int64(d.Limit),
 		fieldRemaining:      int64(d.Remaining),
@@ -140,24 +150,30 @@ func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []p
 		fieldWindow:         int64(seconds(d.Window)),
 		fieldBurstRemaining: int64(d.BurstRemaining),
 	} {
-		if names[i] != "" && (i != fieldBurstRemaining || d.Burst) {
+		if names[i] != "" && !omit[i] {
 			text = strconv.AppendInt(text, n, 10)
 		}
 		ends[i] = len(text)
 	}
 	if ietf {
-		text = appendItem(text, d.Policy, ";r=", int64(d.Remaining), ";t=", wait)
+		if text = appendItem(text, d.Policy, ";r=", d.Remaining); timed {
+			text = strconv.AppendInt(append(text, ";t="...), wait, 10)
+		}
 	}
 	ends[fieldIETF] = len(text)
 	for i, s := range states {
 		if i > 0 {
 			text = append(text, ", "...)
 		}
-		text = appendItem(text, s.Policy, ";q=", int64(s.Limit), ";w=", int64(seconds(s.Window)))
+		if text = appendItem(text, s.Policy, ";q=", s.Limit); slices.Contains(concurrent, s.Policy) {
+			text = append(text, `;qu="concurrent-requests"`...)
+		} else {
+			text = strconv.AppendInt(append(text, ";w="...), int64(seconds(s.Window)), 10)
+		}
 	}
 	ends[fieldIETFPolicy] = len(text)
 
-	all, start := string(text), 0
+	all, start := unsafe.String(unsafe.SliceData(text), len(text)), 0 //nolint:gosec // Nothing writes to text again.
 	for i, end := range ends {
 		l.values[i], start = all[start:end], end
 	}
@@ -168,10 +184,9 @@ const maxStructuredInteger = 999_999_999_999_999
 
 // appendItem appends an item of an IETF field. A policy's name has no character
 // that a structured-field string escapes.
-func appendItem(text []byte, policy, amountKey string, amount int64, secondsKey string, seconds int64) []byte {
+func appendItem(text []byte, policy, amountKey string, amount int) []byte {
 	text = append(append(append(text, '"'), policy...), '"')
-	text = strconv.AppendInt(append(text, amountKey...), min(amount, maxStructuredInteger), 10)
-	return strconv.AppendInt(append(text, secondsKey...), seconds, 10)
+	return strconv.AppendInt(append(text, amountKey...), min(int64(amount), maxStructuredInteger), 10)
 }
 
 func (l *limitHeaders) isEmpty() bool { return l.values == [fieldCount]string{} }

@@ -25,9 +25,9 @@ type trace struct {
 
 func newTrace(t rapid.TB, rules []Rule) *trace {
 	tr := new(trace)
-	mw, err := newMiddleware(func(_ context.Context, req pglimit.Request) (pglimit.Decision, error) {
+	mw, err := newMiddleware(func(_ context.Context, req pglimit.Request) (*pglimit.Reservation, error) {
 		tr.charged = req.Cost
-		return pglimit.Decision{Allowed: true}, nil
+		return &pglimit.Reservation{Decision: pglimit.Decision{Allowed: true}}, nil
 	}, []pglimit.Policy{{Name: pglimit.DefaultPolicy}}, Config{
 		Identify: func(*http.Request) (Caller, error) { return Caller{Key: "k"}, nil },
 		Rules:    rules,

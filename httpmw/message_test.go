@@ -28,10 +28,10 @@ func TestMessagesAgreeInNumber(t *testing.T) {
 		never := f
 		never.Decision.NeverFits = true
 		for got, want := range map[string]string{
-			english.message(f):     "Rate limit exceeded: " + c.enLimit + ". Try again in " + c.enWait + ".",
-			english.message(never): "This request can never fit the rate limit of " + c.enLimit + ". Waiting will not help.",
-			hebrew.message(f):      "חריגה ממגבלת הקצב: " + c.heLimit + ". אפשר לנסות שוב בעוד " + c.heWait + ".",
-			hebrew.message(never):  "הבקשה חורגת כשלעצמה ממגבלת הקצב: " + c.heLimit + ". המתנה לא תועיל.",
+			english.message(f, pglimit.Policy{}):     "Rate limit exceeded: " + c.enLimit + ". Try again in " + c.enWait + ".",
+			english.message(never, pglimit.Policy{}): "This request can never fit the rate limit of " + c.enLimit + ". Waiting will not help.",
+			hebrew.message(f, pglimit.Policy{}):      "חריגה ממגבלת הקצב: " + c.heLimit + ". אפשר לנסות שוב בעוד " + c.heWait + ".",
+			hebrew.message(never, pglimit.Policy{}):  "הבקשה חורגת כשלעצמה ממגבלת הקצב: " + c.heLimit + ". המתנה לא תועיל.",
 		} {
 			if got != want {
 				t.Errorf("got %q, want %q", got, want)
@@ -43,9 +43,39 @@ func TestMessagesAgreeInNumber(t *testing.T) {
 func TestEveryFailureHasAMessageInEveryLanguage(t *testing.T) {
 	for _, book := range translations {
 		for status := range failureCodes {
-			if book.message(Refusal{Status: status}) == "" {
+			if book.message(Refusal{Status: status}, pglimit.Policy{}) == "" {
 				t.Errorf("no message for %d in %v", status, book.tag)
 			}
+		}
+	}
+}
+
+func TestALongWaitIsRoundedUpToALargerUnit(t *testing.T) {
+	end := time.Date(2030, time.March, 4, 23, 59, 1, 0, time.UTC)
+	for wait, want := range map[int][2]string{
+		121:     {"in 3 minutes", "בעוד 3 דקות"},
+		3599:    {"in 1 hour", "בעוד שעה"},
+		3601:    {"in 61 minutes", "בעוד 61 דקות"},
+		7200:    {"in 2 hours", "בעוד שעתיים"},
+		7201:    {"in 3 hours", "בעוד 3 שעות"},
+		172_800: {"in 48 hours", "בעוד 48 שעות"},
+		172_801: {"after 5 March 2030, 00:00 UTC", "אחרי 5.3.2030 בשעה 00:00 UTC"},
+	} {
+		if got := [2]string{english.when(wait, end), hebrew.when(wait, end)}; got != want {
+			t.Errorf("a wait of %d s is %q, want %q", wait, got, want)
+		}
+	}
+}
+
+func TestMessagesUseTheUnitAsItIsWritten(t *testing.T) {
+	f := Refusal{Status: http.StatusTooManyRequests, RetryAfter: 1, Decision: pglimit.Decision{Limit: 2, Window: time.Minute}}
+	for got, want := range map[string]string{
+		english.message(f, pglimit.Policy{Unit: "#%s"}):                  "Rate limit exceeded: 2 #%s per minute. Try again in 1 second.",
+		hebrew.message(f, pglimit.Policy{Unit: "אסימונים"}):              "חריגה ממגבלת הקצב: 2 אסימונים בדקה. אפשר לנסות שוב בעוד שנייה אחת.",
+		hebrew.message(f, pglimit.Policy{Algorithm: pglimit.Concurrent}): "חריגה ממגבלת הקצב: שתי בקשות בבת אחת. אפשר לנסות שוב בעוד שנייה אחת.",
+	} {
+		if got != want {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -19,11 +20,12 @@ import (
 // With. It keeps the Caller that it was first counted as, and spends from each
 // policy once.
 type Middleware struct {
-	cfg      Config
-	allow    allowFunc
-	policies []pglimit.Policy
-	headers  headerNames
-	language *translation
+	cfg        Config
+	reserve    reserveFunc
+	policies   []pglimit.Policy
+	concurrent []string // the names of those that are pglimit.Concurrent
+	headers    headerNames
+	language   *translation
 
 	usesWith atomic.Bool                // whether With has been called
 	checked  atomic.Pointer[chi.Routes] // the router that Check accepted
@@ -37,12 +39,14 @@ func New(lim *pglimit.Limiter, cfg Config) (*Middleware, error) {
 	if lim == nil {
 		return nil, errors.New("httpmw: the limiter is nil, must come from pglimit.New")
 	}
-	return newMiddleware(lim.Allow, lim.Policies(), cfg)
+	return newMiddleware(lim.Reserve, lim.Policies(), cfg)
 }
 
-type allowFunc func(context.Context, pglimit.Request) (pglimit.Decision, error)
+// Every request is a reservation, because any handler may call SetCost. One that is
+// never settled costs the database what a call to Allow does.
+type reserveFunc func(context.Context, pglimit.Request) (*pglimit.Reservation, error)
 
-func newMiddleware(allow allowFunc, policies []pglimit.Policy, cfg Config) (*Middleware, error) {
+func newMiddleware(reserve reserveFunc, policies []pglimit.Policy, cfg Config) (*Middleware, error) {
 	cfg = cfg.withDefaults()
 	if err := cfg.validate(policies); err != nil {
 		return nil, err
@@ -55,8 +59,24 @@ func newMiddleware(allow allowFunc, policies []pglimit.Policy, cfg Config) (*Mid
 	if err != nil {
 		return nil, err
 	}
-	return &Middleware{cfg: cfg, allow: allow, policies: policies, headers: headers, language: language}, nil
+	m := &Middleware{cfg: cfg, reserve: reserve, policies: policies, headers: headers, language: language}
+	for _, p := range policies {
+		if p.Algorithm == pglimit.Concurrent {
+			m.concurrent = append(m.concurrent, p.Name)
+		}
+	}
+	return m, nil
 }
+
+// policy returns the limiter's policy of that name, or the zero Policy.
+func (m *Middleware) policy(name string) pglimit.Policy {
+	if i := slices.IndexFunc(m.policies, func(p pglimit.Policy) bool { return p.Name == name }); i >= 0 {
+		return m.policies[i]
+	}
+	return pglimit.Policy{}
+}
+
+func (m *Middleware) isConcurrent(policy string) bool { return slices.Contains(m.concurrent, policy) }
 
 // Handler limits the requests to next. Pass it to chi's Use, or wrap any other
 // router in it. It goes after authentication, and after any middleware of the
@@ -93,6 +113,7 @@ func (m *Middleware) Handler(next http.Handler) http.Handler {
 //
 // Several rules on the way to one handler add up. The request spends the highest
 // of their costs from all of their policies, and is exempt only if all are Exempt.
+// For a policy that any of their Costs names, only those entries count.
 //
 // With panics if the rule has a Method or a Pattern, or is one that [New] refuses.
 func (m *Middleware) With(rule Rule) func(http.Handler) http.Handler {
@@ -137,7 +158,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if rule.Exempt {
-		h.next.ServeHTTP(w, r)
+		h.serveExempt(w, r)
 		return
 	}
 	caller, err := h.m.cfg.Identify(r)
@@ -145,7 +166,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case err != nil:
 		h.m.fail(w, r, identifyError{err})
 	case caller.Exempt:
-		h.next.ServeHTTP(w, r)
+		h.serveExempt(w, r)
 	case caller.Key == "":
 		h.m.fail(w, r, errNoKey)
 	default:
@@ -156,9 +177,30 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // Admit decides req inside a handler, for a key that only the handler knows, as
 // on a login. It sets the limit headers and reports whether to go on. If not, it
 // has written the whole response. Identify, tiers and rules play no part, and
-// every call spends.
+// every call spends, with no [Config.Refund].
+//
+// For [SetCost] and for a [pglimit.Concurrent] policy, the handler must be behind
+// [Middleware.Handler] or [Middleware.With], which see when it ends. An Exempt rule
+// is enough. Anywhere else, a request for a place is answered with a 500.
 func (m *Middleware) Admit(w http.ResponseWriter, r *http.Request, req pglimit.Request) bool {
-	return m.decide(w, r, newAdmission(r), req)
+	a := m.newAdmission(r)
+	if a.charged = append(a.policyArray[:0], req.Policies...); len(a.charged) == 0 {
+		a.charged = append(a.charged, pglimit.DefaultPolicy)
+	}
+	host := hostIn(r.Context())
+	if host == nil && slices.ContainsFunc(a.charged, m.isConcurrent) {
+		m.fail(w, r, errNoHost)
+		return false
+	}
+	if !m.decide(w, r, a, req) {
+		return false
+	}
+	if host != nil && !host.adopt(a) && a.hasPlaces {
+		a.end(true)
+		m.fail(w, r, errNoHost)
+		return false
+	}
+	return true
 }
 
 // decide is the only caller of the limiter. It records the decision in a and in
@@ -169,20 +211,20 @@ func (m *Middleware) decide(w http.ResponseWriter, r *http.Request, a *admission
 		a.states = make([]pglimit.State, 0, len(req.Policies))
 		req.States = &a.states
 	}
-	d, err := m.allow(r.Context(), req)
-	if err != nil {
+	if err := a.reserve(req); err != nil {
 		m.fail(w, r, err)
 		return false
 	}
+	d := a.reservation.Decision
 	if m.cfg.IETFHeaders {
 		states = *req.States
 	}
-	a.headers.format(&m.headers, d, states, m.cfg.IETFHeaders)
+	a.headers.format(&m.headers, d, states, m.cfg.IETFHeaders, m.concurrent)
 	a.decision = d
 
 	if !d.Allowed {
 		// The limiter saw only the part of the cost that was still unpaid.
-		if cost := a.rule.Cost; max(req.Cost, 1) < cost && cost > d.Limit {
+		if _, paid := a.outer.spentFrom(a.origin, d.Policy); paid && a.costOf(d.Policy) > capacityOf(m.policy(d.Policy), d.Limit) {
 			a.decision.NeverFits = true
 		}
 		a.headers.write(w.Header())

@@ -23,7 +23,9 @@ const closeNotifyWait = 100 * time.Millisecond
 const logInterval = 10 * time.Second
 
 var (
-	errNoKey    = errors.New("httpmw: Config.Identify returned a Caller with neither Key nor Exempt")
+	errNoKey  = errors.New("httpmw: Config.Identify returned a Caller with neither Key nor Exempt")
+	errNoHost = errors.New("httpmw: Admit was given a Concurrent policy, but nothing would free its place; " +
+		"call it from a handler that is behind Middleware.Handler or Middleware.With, before that returns")
 	errNoRouter = errors.New("httpmw: Config.Rules is set and Handler sees no chi router; " +
 		"pass the router to Check or, if it is not chi's, give each rule to Middleware.With")
 )
@@ -126,7 +128,7 @@ func (m *Middleware) refuse(w http.ResponseWriter, r *http.Request, f Refusal) {
 	}
 	if f.Message == "" {
 		language := negotiate(r, m.language)
-		f.Message = language.message(f)
+		f.Message = language.message(f, m.policy(f.Decision.Policy))
 		h.Set("Content-Language", language.tag.String())
 		h.Add("Vary", "Accept-Language")
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -30,8 +31,13 @@ type Rule struct {
 	// Also names policies that the request spends from besides its tier.
 	Also []string
 
-	// Cost is what the request spends from each of its policies, 1 unless set.
+	// Cost is what the request spends from each of its policies, 1 unless set. Under
+	// a [pglimit.Concurrent] policy it takes one place all the same.
 	Cost int
+
+	// Costs holds the cost for single policies, in place of Cost. It adds no policy
+	// to the request. Here 0 spends nothing, but is denied when nothing is left.
+	Costs map[string]int
 
 	// Exempt lets requests through uncounted, without calling [Config.Identify].
 	Exempt bool
@@ -53,16 +59,16 @@ func (r Rule) endpoint() endpoint { return newEndpoint(r.Method, r.Pattern) }
 func (r Rule) normalized() Rule {
 	r.Method = strings.ToUpper(strings.TrimSpace(r.Method))
 	r.Pattern = strings.TrimSpace(r.Pattern)
-	r.Also = slices.Clone(r.Also)
+	r.Also, r.Costs = slices.Clone(r.Also), maps.Clone(r.Costs)
 	return r
 }
 
 // isZero reports whether the rule changes nothing.
 func (r Rule) isZero() bool { return !r.Exempt && !r.setsLimits() }
 
-func (r Rule) setsLimits() bool { return r.Tier != "" || len(r.Also) > 0 || r.Cost != 0 }
-
-func (r Rule) cost() int { return max(r.Cost, 1) }
+func (r Rule) setsLimits() bool {
+	return r.Tier != "" || len(r.Also) > 0 || r.Cost != 0 || len(r.Costs) > 0
+}
 
 // plus returns the rule for a request that meets both r and other. Adding a rule
 // twice changes nothing, so a rule may be applied ahead of its place and there too.
@@ -78,7 +84,18 @@ func (r Rule) plus(other Rule) Rule {
 	for _, policy := range other.Also {
 		r.addPolicy(policy)
 	}
+	for policy, cost := range other.Costs {
+		r.raiseCost(policy, cost)
+	}
 	return r
+}
+
+func (r *Rule) raiseCost(policy string, cost int) {
+	if own, ok := r.Costs[policy]; !ok || own < cost {
+		costs := make(map[string]int, len(r.Costs)+1) // Other copies of the rule keep theirs.
+		maps.Copy(costs, r.Costs)
+		r.Costs, costs[policy] = costs, cost
+	}
 }
 
 func (r *Rule) addPolicy(name string) {
@@ -92,7 +109,7 @@ func (r Rule) validate(policies []pglimit.Policy) error {
 	case !strings.HasPrefix(r.Pattern, "/"):
 		return fmt.Errorf("field Pattern is %q, must begin with '/'", r.Pattern)
 	case r.isZero():
-		return errors.New("changes nothing, must set Tier, Also, Cost or Exempt")
+		return errors.New("changes nothing, must set Tier, Also, Cost, Costs or Exempt")
 	}
 	return r.validateLimits(policies)
 }
@@ -109,7 +126,7 @@ func (r Rule) validateLimits(policies []pglimit.Policy) error {
 	case r.Cost < 0 || int64(r.Cost) > pglimit.MaxLimit:
 		return fmt.Errorf("field Cost is %d, must be from 1 to %d", r.Cost, int64(pglimit.MaxLimit))
 	case r.Exempt && r.setsLimits():
-		return errors.New("field Exempt is set, so Tier, Also and Cost must not be")
+		return errors.New("field Exempt is set, so Tier, Also, Cost and Costs must not be")
 	}
 	if r.Tier != "" {
 		if err := checkPolicies(policies, r.Tier); err != nil {
@@ -118,6 +135,9 @@ func (r Rule) validateLimits(policies []pglimit.Policy) error {
 	}
 	if err := checkPolicies(policies, r.Also...); err != nil {
 		return fmt.Errorf("field Also %w", err)
+	}
+	if err := checkCosts(policies, r.Costs); err != nil {
+		return fmt.Errorf("field Costs %w", err)
 	}
 	return nil
 }

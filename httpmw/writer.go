@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"sync/atomic"
 )
 
 // A responseWriter lets the middleware change a response's headers just before
@@ -15,6 +16,10 @@ type responseWriter struct {
 	http.ResponseWriter
 	limit    *limitHeaders // reconciled with the handler's headers, unless nil
 	dropBody bool
+	head     bool // the request is a HEAD
+
+	host atomic.Pointer[admission] // set once the request holds places
+	held *heldEnd                  // nil unless the response's end is held back
 
 	status        int  // the final status, or 0 until it is sent
 	informational bool // a 1xx was sent, after which httputil.ReverseProxy empties the header map
@@ -26,6 +31,9 @@ func (w *responseWriter) beforeStatus(status int) {
 	if w.status == 0 && !w.hijacked {
 		w.status = status
 		w.prepareHeaders(status)
+		if w.host.Load() != nil {
+			w.held = holdEnd(w.ResponseWriter, status, w.head)
+		}
 	}
 }
 
@@ -62,8 +70,11 @@ func (w *responseWriter) WriteHeader(status int) {
 // body returns the writer for the response's body, whose first byte implies a 200.
 func (w *responseWriter) body() io.Writer {
 	w.beforeStatus(http.StatusOK)
-	if w.dropBody {
+	switch {
+	case w.dropBody:
 		return io.Discard
+	case w.held != nil:
+		return w.held
 	}
 	return w.ResponseWriter
 }
@@ -76,6 +87,9 @@ func (w *responseWriter) ReadFrom(src io.Reader) (int64, error) { return io.Copy
 func (w *responseWriter) FlushError() error {
 	before := w.status
 	w.beforeStatus(http.StatusOK)
+	if w.held != nil && w.held.defersFlush() {
+		return nil
+	}
 	err := http.NewResponseController(w.ResponseWriter).Flush()
 	if errors.Is(err, http.ErrNotSupported) {
 		w.status = before
@@ -88,6 +102,9 @@ func (w *responseWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter 
 func (w *responseWriter) hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffer, err := http.NewResponseController(w.ResponseWriter).Hijack()
 	w.hijacked = w.hijacked || err == nil
+	if host := w.host.Load(); host != nil && err == nil {
+		conn = &placeConn{conn, host}
+	}
 	return conn, buffer, err
 }
 
