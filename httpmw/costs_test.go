@@ -153,6 +153,8 @@ func TestSetCostNamesAMistakeAndChangesNothing(t *testing.T) {
 	equal(t, "spent", g.spent(""), "default=1 a=0 exports=0")
 }
 
+func fail(w http.ResponseWriter) { w.WriteHeader(http.StatusInternalServerError) }
+
 func serverErrors(status int) bool { return status >= 500 }
 
 func TestRefund(t *testing.T) {
@@ -166,10 +168,10 @@ func TestRefund(t *testing.T) {
 	}{
 		"nothing written":   {func(http.ResponseWriter, *http.Request) {}, kept},
 		"404":               {http.NotFound, kept},
-		"503":               {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(503) }, refunded},
-		"500 after a 103":   {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(103); w.WriteHeader(500) }, refunded},
-		"500 too late":      {func(w http.ResponseWriter, r *http.Request) { ok(w, r); w.WriteHeader(500) }, kept},
-		"500 with a cost":   {func(w http.ResponseWriter, r *http.Request) { costing(t, "a", 9)(w, r); w.WriteHeader(500) }, refunded},
+		"503":               {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) }, refunded},
+		"500 after a 103":   {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusEarlyHints); fail(w) }, refunded},
+		"500 too late":      {func(w http.ResponseWriter, r *http.Request) { ok(w, r); fail(w) }, kept},
+		"500 with a cost":   {func(w http.ResponseWriter, r *http.Request) { costing(t, "a", 9)(w, r); fail(w) }, refunded},
 		"panic":             {func(http.ResponseWriter, *http.Request) { panic(errors.New("bug")) }, refunded},
 		"panic after a 200": {func(w http.ResponseWriter, r *http.Request) { ok(w, r); panic(errors.New("bug")) }, refunded},
 	} {
@@ -205,7 +207,7 @@ func TestAdmitTakesATrueCostButNoRefund(t *testing.T) {
 	send(mw.Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		mw.Admit(w, r, pglimit.Request{Key: "key", Policies: []string{"login", "tokens"}})
 		costing(t, "tokens", 8)(w, r)
-		w.WriteHeader(500)
+		fail(w)
 	})), "GET /")
 	equal(t, "spent", g.spent(""), "default=0 login=1 tokens=8")
 }

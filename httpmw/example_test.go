@@ -460,3 +460,70 @@ func Example_fromHttprateHeaders() {
 	// 429 limit= remaining=
 	// "1" "" "The limit is 1.\n"
 }
+
+func ExampleSetCost() {
+	lim := newLimiter(pglimit.Policy{Name: "default", Limit: 600, Window: time.Minute},
+		pglimit.Policy{Name: "tokens", Limit: 10_000, Window: time.Hour, Unit: "tokens"})
+	defer lim.Close()
+	generate := func(http.ResponseWriter, *http.Request) (tokens int) { return 6000 }
+	mw, err := httpmw.New(lim, httpmw.Config{Identify: identify})
+	if err != nil {
+		panic(err)
+	}
+	r := chi.NewRouter()
+	r.Use(authenticate, mw.Handler)
+
+	metered := mw.With(httpmw.Rule{Also: []string{"tokens"}, Costs: map[string]int{"tokens": 100}})
+	r.With(metered).Post("/complete", func(w http.ResponseWriter, r *http.Request) {
+		tokens := generate(w, r)
+		_ = httpmw.SetCost(r.Context(), "tokens", tokens) // A mistake is also logged.
+	})
+
+	for range 3 {
+		show(send(r, "POST /complete", "X-API-Key: secret-1"))
+	}
+	// Output:
+	// 200 limit=600 remaining=599
+	// 200 limit=600 remaining=598
+	// 429 limit=10000 remaining=0
+}
+
+func ExampleConfig_refund() {
+	lim := newLimiter()
+	defer lim.Close()
+
+	mw, err := httpmw.New(lim, httpmw.Config{
+		Identify: identify,
+		Refund:   func(status int) bool { return status >= 500 },
+	})
+	if err != nil {
+		panic(err)
+	}
+	h := authenticate(mw.Handler(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusBadGateway) })))
+	show(send(h, "GET /", "X-API-Key: secret-1"))
+	show(send(h, "GET /", "X-API-Key: secret-1"))
+	// Output:
+	// 502 limit=600 remaining=599
+	// 502 limit=600 remaining=599
+}
+
+func ExampleRule_concurrent() {
+	lim := newLimiter(pglimit.Policy{Name: "default", Limit: 600, Window: time.Minute},
+		pglimit.Policy{Name: "exports", Algorithm: pglimit.Concurrent, Limit: 3, Window: 30 * time.Second})
+	defer lim.Close()
+	export := ok
+	mw, err := httpmw.New(lim, httpmw.Config{Identify: identify})
+	if err != nil {
+		panic(err)
+	}
+	r := chi.NewRouter()
+	r.Use(authenticate, mw.Handler)
+
+	r.With(mw.With(httpmw.Rule{Also: []string{"exports"}})).Post("/export", export)
+
+	show(send(r, "POST /export", "X-API-Key: secret-1"))
+	show(send(r, "POST /export", "X-API-Key: secret-1"))
+	// Output:
+	// 200 limit=3 remaining=2
+	// 200 limit=3 remaining=2
+}

@@ -173,7 +173,7 @@ func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []p
 	}
 	ends[fieldIETFPolicy] = len(text)
 
-	all, start := unsafe.String(unsafe.SliceData(text), len(text)), 0 //nolint:gosec // Nothing writes to text again.
+	all, start := unsafe.String(unsafe.SliceData(text), len(text)), 0 // Nothing writes to text again.
 	for i, end := range ends {
 		l.values[i], start = all[start:end], end
 	}

@@ -76,7 +76,7 @@ func (w *responseWriter) sendHeld() {
 		return
 	}
 	if len(w.held.kept) > 0 {
-		_, _ = w.ResponseWriter.Write(w.held.kept)
+		_, _ = w.ResponseWriter.Write(w.held.kept) //nolint:gosec // These are the handler's own bytes.
 	}
 	if w.held.flushed {
 		_ = http.NewResponseController(w.ResponseWriter).Flush()

@@ -88,8 +88,8 @@ func TestAClientThatHasItsResponseFindsItsPlaceFree(t *testing.T) {
 		"GET /copied":  {func(w http.ResponseWriter) { sized(w, large); _, _ = io.CopyN(w, strings.NewReader(large), 100_000) }, large},
 		"GET /chunked": {func(w http.ResponseWriter) { _, _ = io.WriteString(w, large) }, large},
 		"GET /empty":   {func(w http.ResponseWriter) { sized(w, "") }, ""},
-		"GET /204":     {func(w http.ResponseWriter) { w.WriteHeader(204) }, ""},
-		"GET /304":     {func(w http.ResponseWriter) { w.WriteHeader(304) }, ""},
+		"GET /204":     {func(w http.ResponseWriter) { w.WriteHeader(http.StatusNoContent) }, ""},
+		"GET /304":     {func(w http.ResponseWriter) { w.WriteHeader(http.StatusNotModified) }, ""},
 		"HEAD /large":  {func(w http.ResponseWriter) { _, _ = io.WriteString(w, large) }, ""},
 	}
 	for name, h := range waysToAPlace(g.middleware(httpmw.Config{}), func(w http.ResponseWriter, r *http.Request) {
@@ -148,7 +148,7 @@ func TestHangingUpFreesNoPlaceWhileTheHandlerWorks(t *testing.T) {
 		go func() { <-step; hangUp() }()
 		r, err := http.NewRequestWithContext(ctx, http.MethodGet, server.URL, nil)
 		testdb.Require(t, err)
-		_, err = server.Client().Do(r) //nolint:bodyclose // There is no response.
+		_, err = server.Client().Do(r)
 		expectError(t, err, "context canceled")
 		server.Close() // waits for the handler
 		equal(t, name+": places afterwards", g.places(), 0)

@@ -18,6 +18,7 @@ import (
 
 func TestPoliciesPageShowsTestedCode(t *testing.T) {
 	doctest.GoBlocksAreTested(t, "docs/policies.md", "pglimit")
+	doctest.GoBlocksAreTested(t, "docs/reservations.md", "pglimit")
 }
 
 // newLimiter stands for the application's call to pglimit.New.
@@ -228,4 +229,124 @@ func Example_deploy() {
 	// 500
 	// 700
 	// 800
+}
+
+// A request reserves an estimate, and settles its true cost when that is known.
+func ExampleLimiter_Reserve() {
+	ctx := context.Background()
+	policies := []pglimit.Policy{
+		{Name: "default", Limit: 600, Window: time.Minute},
+		{Name: "tokens", Algorithm: pglimit.Rolling, Limit: 10_000, Window: time.Minute, Unit: "tokens"},
+	}
+	lim := newLimiter(testdb.ForExample().Pool, policies...)
+	defer lim.Close()
+	errDenied := errors.New("denied")
+	generate := func(context.Context) (tokens int, err error) { return 6000, nil }
+
+	complete := func() error {
+		res, err := lim.Reserve(ctx, pglimit.Request{
+			Key: "key_123", Policies: []string{"default", "tokens"}, Costs: map[string]int{"tokens": 100},
+		})
+		if err != nil {
+			return err
+		}
+		if !res.Allowed {
+			return errDenied
+		}
+		defer func() { _ = res.Cancel(ctx) }() // It does nothing after Settle.
+
+		tokens, err := generate(ctx)
+		if err != nil {
+			return err
+		}
+		return res.Settle(ctx, map[string]int{"tokens": tokens})
+	}
+	fmt.Println(complete(), complete(), complete())
+	// Output: <nil> <nil> denied
+}
+
+func ExampleAlgorithm_concurrent() {
+	ctx := context.Background()
+	exports := pglimit.Policy{
+		Name: "exports", Algorithm: pglimit.Concurrent, Limit: 3, Window: 30 * time.Second, Per: pglimit.PerWorkspace,
+	}
+	lim := newLimiter(testdb.ForExample().Pool, exports)
+	defer lim.Close()
+
+	// Here each export starts the next before it ends.
+	var export func()
+	started := 0
+	try := func() error {
+		res, err := lim.Reserve(ctx, pglimit.Request{Workspace: "acme", Policies: []string{"exports"}})
+		if err == nil && res.Allowed {
+			defer res.Release()
+			export()
+		}
+		return err
+	}
+	export = func() {
+		if started++; try() != nil {
+			panic("the limiter failed")
+		}
+	}
+	for range 2 {
+		started = 0
+		fmt.Println(try(), started)
+	}
+	// Output:
+	// <nil> 3
+	// <nil> 3
+}
+
+// A bucket with a capacity of 1 spaces calls evenly.
+func ExampleLimiter_Wait() {
+	ctx := context.Background()
+	outbound := pglimit.Policy{Name: "outbound", Algorithm: pglimit.TokenBucket, Limit: 10, Window: time.Second, Capacity: 1}
+	lim := newLimiter(testdb.ForExample().Pool, outbound)
+	defer lim.Close()
+	orders, send := []int{1, 2, 3}, func(order int) { fmt.Println("sent", order) }
+
+	began := time.Now()
+	for _, order := range orders {
+		if _, err := lim.Wait(ctx, pglimit.Request{Key: "partner", Policies: []string{"outbound"}}); err != nil {
+			panic(err)
+		}
+		send(order)
+	}
+	fmt.Println(time.Since(began) >= 200*time.Millisecond)
+	// Output:
+	// sent 1
+	// sent 2
+	// sent 3
+	// true
+}
+
+func ExamplePolicy_lockout() {
+	login := pglimit.Policy{Name: "login", Limit: 5, Window: 15 * time.Minute, Lockout: time.Hour}
+	lim := newLimiter(testdb.ForExample().Pool, login)
+	defer lim.Close()
+
+	var d pglimit.Decision
+	for range 6 {
+		d = mustAllow(lim, pglimit.Request{Key: "account_1", Policies: []string{"login"}})
+	}
+	fmt.Println(d.Allowed, d.RetryAfter.Round(time.Minute))
+	// Output: false 1h0m0s
+}
+
+func ExampleState() {
+	ctx, lim := context.Background(), newLimiter(testdb.ForExample().Pool,
+		pglimit.Policy{Name: "minute", Limit: 60, Window: time.Minute}, pglimit.Policy{Name: "day", Limit: 5000, Window: 24 * time.Hour})
+	defer lim.Close()
+
+	var states []pglimit.State
+	d, err := lim.Allow(ctx, pglimit.Request{Key: "key_123", Policies: []string{"minute", "day"}, States: &states})
+	fmt.Println(d.Policy, err)
+	for _, s := range states {
+		fmt.Println(s.Policy, s.Remaining)
+	}
+	// Output:
+	// minute <nil>
+	// minute 59
+	// day 4999
 }
