@@ -50,7 +50,7 @@ func openSession(t *testing.T, databaseURL string) *pgx.Conn {
 
 // A bystander's call, on the fast path and on the general one, while resets may be pending.
 const (
-	bystanderArguments = `p_lock_timeout => '5s', p_clean_version => -1, p_meters => '{ample/key/fixed/3600/}', p_policies => '{ample}',
+	bystanderArguments = `p_lock_timeout => '5s', p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_meters => '{ample/key/fixed/3600/}', p_policies => '{ample}',
 		p_per_key => '{t}', p_spans => '{3600s}', p_limits => '{1000}', p_keys => '{bystander}', p_meter_of => '{1}',
 		p_workspaces => '{other}', p_plan_limits => NULL, p_costs => '{1}'`
 	bystanderCalls = `SELECT FROM pglimit.spend_fixed_v2(` + bystanderArguments + `);

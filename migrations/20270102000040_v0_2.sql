@@ -809,7 +809,13 @@ CREATE TYPE pglimit.call AS (
 
 -- Prepares a transaction that decides. p_clean_version is a version at which the
 -- caller saw no pending reset, which spares looking for them until the next change.
-CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint) RETURNS pglimit.call
+--
+-- p_turn stands for the batch's busiest subject, and calls with the same one take turns.
+-- All who wait for a row wake up whenever it is updated, and start again in no order, so
+-- in a crowd some would starve. An advisory lock wakes one at a time, first come first
+-- served. Only limiters take it, so it is worth the longer p_turn_timeout.
+CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text)
+RETURNS pglimit.call
 LANGUAGE plpgsql AS $$
 DECLARE
     v_setting text;
@@ -826,6 +832,13 @@ BEGIN
     -- Measuring costs as much as a few calls, so one call in a hundred does it for all.
     v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
                            ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
+
+    -- The lock's first key spells "pglt" in ASCII.
+    IF NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN
+        PERFORM set_config('lock_timeout', p_turn_timeout, true);
+        PERFORM pg_advisory_xact_lock(1885826164, p_turn);
+        PERFORM set_config('lock_timeout', p_lock_timeout, true);
+    END IF;
     RETURN v_call;
 END $$;
 
@@ -937,7 +950,7 @@ END $$;
 
 -- The fast path, for policies with no lock-out.
 CREATE FUNCTION pglimit.spend_fixed_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
     -- for each counter
@@ -949,7 +962,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now        timestamptz  := pglimit.clock();
     v_generation bigint       := pglimit.new_generation();
 BEGIN
@@ -1128,7 +1141,7 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_rolling_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
     -- for each counter
@@ -1140,7 +1153,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now        timestamptz  := pglimit.clock();
     v_generation bigint       := pglimit.new_generation();
 BEGIN
@@ -1301,7 +1314,7 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_token_bucket_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
     -- for each counter
@@ -1313,7 +1326,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now        timestamptz  := pglimit.clock();
     v_generation bigint       := pglimit.new_generation();
     v_micros     bigint       := pglimit.micros(v_now);
@@ -1669,7 +1682,7 @@ DO $migration$ BEGIN EXECUTE $file$
 --   busy   someone else has locked one of the request's counters, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 CREATE FUNCTION pglimit.decide_v2(
-    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
     p_algorithms text[], p_lockouts interval[], p_shadow boolean[], p_burst_factors integer[],
@@ -1688,7 +1701,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_counters pglimit.counters[] := pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of);
     v_own      integer            := cardinality(p_keys) - p_bursts;
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
@@ -1864,7 +1877,7 @@ END $$;
 
 -- The fast path for settling. It leaves out a counter that is missing or has spilled.
 CREATE FUNCTION pglimit.settle_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter
@@ -1879,7 +1892,7 @@ SET enable_hashjoin = off
 SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now  timestamptz  := pglimit.clock();
 BEGIN
     IF v_call.has_resets THEN
@@ -1928,7 +1941,7 @@ END $$;
 -- An item's action is "settle", "renew" or "reset". If its request was skipped because
 -- of a lock, the row has a locker. A skipped reset is queued instead.
 CREATE FUNCTION pglimit.adjust_v2(
-    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter, with the bursts last
@@ -1946,7 +1959,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
@@ -2016,6 +2029,68 @@ BEGIN
     END LOOP;
 
     PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- probe.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The probe, which an instance sends when it starts and during an outage.
+
+-- Decides a few requests under each of the algorithms, and rolls them back. That needs the
+-- schema, the grant, a writable server and unlocked tables. It also has this session
+-- compile and plan what a decision runs, which takes far longer than the decision. A crowd
+-- of new sessions would otherwise do that one after another, each holding the counter.
+CREATE FUNCTION pglimit.probe_v2(p_lock_timeout text, p_algorithms text[], OUT decided_at timestamptz)
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_keys      text[] := ARRAY['probe ' || pg_backend_pid() || ' ']; -- No stored name ends in a space.
+    v_algorithm text;
+    v_meters    text[];
+    c           pglimit.counters;
+BEGIN
+    BEGIN
+        FOREACH v_algorithm IN ARRAY p_algorithms LOOP
+            v_meters := ARRAY['probe/key/' || v_algorithm || '/60/'];
+            CASE v_algorithm
+            WHEN 'fixed' THEN
+                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                                               v_keys, '{1}', NULL, NULL, '{1}');
+            WHEN 'rolling' THEN
+                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                                                 v_keys, '{1}', NULL, NULL, '{1}');
+            WHEN 'token_bucket' THEN
+                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}', NULL,
+                                                      v_keys, '{1}', NULL, NULL, '{1}');
+            ELSE
+                NULL;
+            END CASE;
+
+            -- The first request is admitted, and the second denied.
+            PERFORM pglimit.decide_v2(
+                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_mode => 'wait',
+                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{1 minute}', p_limits => '{2}',
+                p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}',
+                p_keys => v_keys, p_meter_of => '{1}', p_bursts => 0,
+                p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plan_limits => NULL, p_costs => '{1,2}',
+                p_holders => '{1,2}', p_ends => '{1,2}');
+        END LOOP;
+
+        -- What a spilled counter runs.
+        c          := pglimit.blank_counter(v_keys[1], v_meters[1], '1 minute');
+        c.revision := 101;
+        PERFORM pglimit.read_spilled(c, '3', 3), pglimit.append_spilled(ARRAY[c], '{t}'), pglimit.measure_horizon();
+        RAISE SQLSTATE 'PGL01';
+    EXCEPTION WHEN SQLSTATE 'PGL01' THEN
+        -- The rows are rolled back, but the transaction has an ID, and must not wait for a standby.
+        SET LOCAL synchronous_commit = off;
+    END;
+    decided_at := pglimit.clock();
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -2296,7 +2371,7 @@ SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL);
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL, NULL, NULL);
 BEGIN
     decided_at := pglimit.clock();
     version    := v_call.version;
@@ -3709,6 +3784,7 @@ BEGIN
     DROP TRIGGER announce ON pglimit.resets;
     DROP FUNCTION pglimit.announce_resets;
     DROP FUNCTION pglimit.reset_usage;
+    DROP FUNCTION pglimit.probe_v2;
     DROP FUNCTION pglimit.adjust_v2;
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;

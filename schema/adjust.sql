@@ -21,7 +21,7 @@ END $$;
 
 -- The fast path for settling. It leaves out a counter that is missing or has spilled.
 CREATE FUNCTION pglimit.settle_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter
@@ -36,7 +36,7 @@ SET enable_hashjoin = off
 SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now  timestamptz  := pglimit.clock();
 BEGIN
     IF v_call.has_resets THEN
@@ -85,7 +85,7 @@ END $$;
 -- An item's action is "settle", "renew" or "reset". If its request was skipped because
 -- of a lock, the row has a locker. A skipped reset is queued instead.
 CREATE FUNCTION pglimit.adjust_v2(
-    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter, with the bursts last
@@ -103,7 +103,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;

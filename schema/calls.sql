@@ -15,7 +15,13 @@ CREATE TYPE pglimit.call AS (
 
 -- Prepares a transaction that decides. p_clean_version is a version at which the
 -- caller saw no pending reset, which spares looking for them until the next change.
-CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint) RETURNS pglimit.call
+--
+-- p_turn stands for the batch's busiest subject, and calls with the same one take turns.
+-- All who wait for a row wake up whenever it is updated, and start again in no order, so
+-- in a crowd some would starve. An advisory lock wakes one at a time, first come first
+-- served. Only limiters take it, so it is worth the longer p_turn_timeout.
+CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text)
+RETURNS pglimit.call
 LANGUAGE plpgsql AS $$
 DECLARE
     v_setting text;
@@ -32,6 +38,13 @@ BEGIN
     -- Measuring costs as much as a few calls, so one call in a hundred does it for all.
     v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
                            ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
+
+    -- The lock's first key spells "pglt" in ASCII.
+    IF NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN
+        PERFORM set_config('lock_timeout', p_turn_timeout, true);
+        PERFORM pg_advisory_xact_lock(1885826164, p_turn);
+        PERFORM set_config('lock_timeout', p_lock_timeout, true);
+    END IF;
     RETURN v_call;
 END $$;
 

@@ -11,7 +11,7 @@
 --   busy   someone else has locked one of the request's counters, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 CREATE FUNCTION pglimit.decide_v2(
-    p_lock_timeout text, p_clean_version bigint, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
     p_algorithms text[], p_lockouts interval[], p_shadow boolean[], p_burst_factors integer[],
@@ -30,7 +30,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_counters pglimit.counters[] := pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of);
     v_own      integer            := cardinality(p_keys) - p_bursts;
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);

@@ -62,7 +62,7 @@ END $$;
 
 -- The fast path, for policies with no lock-out.
 CREATE FUNCTION pglimit.spend_fixed_v2(
-    p_lock_timeout text, p_clean_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
     -- for each counter
@@ -74,7 +74,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version);
+    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
     v_now        timestamptz  := pglimit.clock();
     v_generation bigint       := pglimit.new_generation();
 BEGIN

@@ -32,6 +32,7 @@ var sources = []string{
 	"locks.sql",
 	"decide.sql",
 	"adjust.sql",
+	"probe.sql",
 	"resets.sql",
 	"denials.sql",
 	"sweep.sql",

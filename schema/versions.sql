@@ -28,7 +28,7 @@ SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL);
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL, NULL, NULL);
 BEGIN
     decided_at := pglimit.clock();
     version    := v_call.version;

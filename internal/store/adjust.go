@@ -88,7 +88,7 @@ func (s *session) settleEachCounter(sorted []int) (rest []int) {
 			continue
 		}
 		numbers = append(numbers, n)
-		c.addCounter(r.Items[0].Counter)
+		c.addCounter(r.Items[0].Counter, 1)
 		c.addItem(r, &r.Items[0], r.Items[0].Cost)
 	}
 	c.fillReceipts(s.batch, numbers)

@@ -12,8 +12,13 @@ import (
 
 // callArrays holds a batch as the parallel arrays that the entry points take, and the header of their reply.
 type callArrays struct {
-	lockTimeout, mode string
-	cleanVersion      int64
+	lockTimeout, turnTimeout, mode string
+	cleanVersion                   int64
+	turn                           pgtype.Int4
+
+	// The counter that the call asks most often for, and how often.
+	busiest core.Counter
+	asked   int
 
 	meters meterArrays
 
@@ -35,7 +40,7 @@ type callArrays struct {
 	header
 }
 
-// args returns the arguments of the given names, after the two that every call has.
+// args returns the arguments of the given names, after those that every call has.
 func (c *callArrays) args(names ...string) []arg {
 	m := &c.meters
 	all := []arg{
@@ -60,7 +65,10 @@ func (c *callArrays) args(names ...string) []arg {
 		{"costs", pgtype.Int8ArrayOID, &c.costs},
 		{"ends", pgtype.Int4ArrayOID, &c.ends},
 	}
-	args := []arg{{"lock_timeout", pgtype.TextOID, &c.lockTimeout}, {"clean_version", pgtype.Int8OID, &c.cleanVersion}}
+	args := []arg{
+		{"lock_timeout", pgtype.TextOID, &c.lockTimeout}, {"clean_version", pgtype.Int8OID, &c.cleanVersion},
+		{"turn", pgtype.Int4OID, &c.turn}, {"turn_timeout", pgtype.TextOID, &c.turnTimeout},
+	}
 	for _, name := range names {
 		args = append(args, all[slices.IndexFunc(all, func(a arg) bool { return a.name == name })])
 	}
@@ -69,22 +77,20 @@ func (c *callArrays) args(names ...string) []arg {
 
 func (c *callArrays) clear() {
 	c.meters.clear()
-	c.keys, c.meterOf, c.costs, c.ends = emptied(c.keys), emptied(c.meterOf), emptied(c.costs), emptied(c.ends)
+	c.asked = 0
+	c.keys, c.meterOf, c.costs, c.ends = c.keys[:0], c.meterOf[:0], c.costs[:0], c.ends[:0]
 	c.counterOf, c.burstOf, c.counters, c.bursts = c.counterOf[:0], c.burstOf[:0], c.counters[:0], c.bursts[:0]
 	c.workspaces.clear()
 	c.planLimits.clear()
 	c.holders.clear()
 }
 
-// emptied keeps the slice's memory, and is not nil, which pgx would send as NULL.
-func emptied[T any](s []T) []T {
-	if s == nil {
-		return []T{}
+// addCounter takes the number of requests that ask for the counter. Among equals, a
+// workspace's counter is likelier than a key's to be wanted by other instances too.
+func (c *callArrays) addCounter(counter core.Counter, asked int) {
+	if asked > c.asked || asked == c.asked && counter.Policy.Per == core.PerWorkspace && c.busiest.Policy.Per == core.PerKey {
+		c.busiest, c.asked = counter, asked
 	}
-	return s[:0]
-}
-
-func (c *callArrays) addCounter(counter core.Counter) {
 	c.keys, c.meterOf = append(c.keys, counter.Subject), append(c.meterOf, c.meters.add(counter))
 }
 
@@ -107,12 +113,7 @@ func (c *callArrays) fill(batch []*core.Request, numbers []int) {
 			}
 		}
 	}
-	c.counters, c.bursts = sortedSet(c.counters), sortedSet(c.bursts)
-	for _, set := range [][]core.Counter{c.counters, c.bursts} {
-		for _, counter := range set {
-			c.addCounter(counter)
-		}
-	}
+	c.counters, c.bursts = c.addCounters(c.counters), c.addCounters(c.bursts)
 
 	for _, n := range numbers {
 		r := batch[n]
@@ -134,8 +135,16 @@ func burstOf(r *core.Request, i int) (core.Counter, bool) {
 	return burst, ok && (r.Op.Decides() || r.Op == core.Settle && r.Receipts[i].Burst)
 }
 
-func sortedSet(counters []core.Counter) []core.Counter {
+// addCounters adds each of the counters once, and returns them in that order.
+func (c *callArrays) addCounters(counters []core.Counter) []core.Counter {
 	slices.SortFunc(counters, core.Counter.Compare)
+	first := 0
+	for i, counter := range counters {
+		if i == len(counters)-1 || counters[i+1] != counter {
+			c.addCounter(counter, i+1-first)
+			first = i + 1
+		}
+	}
 	return slices.Compact(counters)
 }
 

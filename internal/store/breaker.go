@@ -63,8 +63,8 @@ func (b *breaker) trip(cause error) {
 }
 
 // watch probes during each outage, and closes the breaker when a probe passes. A probe
-// writes no row, so it can pass where requests fail, as on a full disk. That is why the
-// outage is logged as over only when a request has passed too, or none has failed for a while.
+// writes very little, so it can pass where requests fail, as on a nearly full disk. That is why
+// the outage is logged as over only when a request has passed too, or none has failed for a while.
 func (b *breaker) watch(ctx context.Context, probe func() error, closed func()) {
 	var probeDue, quiet <-chan time.Time
 	for pause := probeEvery; ; {

@@ -13,8 +13,9 @@ import (
 
 // A locked counter is either contended or held.
 //
-// A contended counter passes from one short transaction to the next, as in a crowd of
-// instances. Only a call that waits for it gets a turn, so the session waits longer.
+// A contended counter passes from one short transaction to the next. Instances that crowd
+// on one take turns (see begin_call), so their waits for the row itself are short. Where
+// that is not enough, only a call that waits gets the counter, so the session waits longer.
 //
 // A held counter stays with one open transaction. That must cost only its own requests,
 // so the session skips locked counters for a while, and those requests are sent again

@@ -1,8 +1,9 @@
 package store
 
 import (
-	"context"
-	"time"
+	"hash/crc32"
+
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pglimit/pglimit/internal/core"
 )
@@ -37,9 +38,7 @@ type session struct {
 }
 
 // NewDecider returns a decider for the use of one goroutine.
-func (s *Store) NewDecider() core.Decider { return s.newSession() }
-
-func (s *Store) newSession() *session {
+func (s *Store) NewDecider() core.Decider {
 	return &session{
 		store: s, clock: s.config.Clock,
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
@@ -112,6 +111,8 @@ func (s *session) setSlow(c core.Counter, slow bool) {
 // send makes a call whose common arguments are in c, and starts the outcome that its requests share.
 func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
+	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
+	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait //nolint:gosec // It has 31 bits.
 	sent := s.clock.Now()
 	if err := s.store.send(st); err != nil || st.rows == 0 {
 		return err
@@ -151,21 +152,4 @@ func (s *session) failAll(numbers []int, err error) {
 	for _, n := range numbers {
 		s.fail(n, err)
 	}
-}
-
-// probe decides no request, which still needs the schema, the grant, a writable server and
-// unlocked tables. It also has the server plan the statements before a request waits for them.
-func (s *session) probe(ctx context.Context, timeout time.Duration) error {
-	spending, deciding := s.spenders[0], s.deciding
-	spending.clear()
-	deciding.fill(nil, nil)
-	spending.lockTimeout, deciding.lockTimeout, deciding.mode = s.store.briefWait, s.store.briefWait, string(modeWait)
-	for _, st := range []*statement{spending.statement, deciding.statement} {
-		if err := s.store.call(ctx, timeout, st); IsLockTimeout(err) {
-			return tableIsLocked(err)
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
 }

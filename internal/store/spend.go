@@ -123,7 +123,7 @@ func (c *spendCall) group(batch []*core.Request, rest []int) []int {
 			}
 		}
 		c.groups = append(c.groups, group)
-		c.addCounter(it.Counter)
+		c.addCounter(it.Counter, len(group))
 		c.addItem(first, it, cost)
 	}
 	return rest

@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pglimit/pglimit/internal/core"
@@ -75,8 +76,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	s.origin.Store(time.Now().UnixNano() - int64(config.Clock.Now()))
 	s.cleanVersion.Store(-1)
 
-	prober := s.newSession()
-	if err := prober.probe(ctx, login.timeout()); err != nil {
+	if err := s.probe(ctx, login.timeout()); err != nil {
 		fault := pgutil.SetupError(err, config.Pool.ConnConfig.User)
 		if ctx.Err() != nil {
 			fault = context.Cause(ctx)
@@ -93,10 +93,29 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	s.running.Go(func() {
 		s.breaker.watch(background, func() error {
 			// A server that is new to these statements plans them, which a short timeout need not cover.
-			return prober.probe(background, max(config.Timeout, time.Second))
+			return s.probe(background, max(config.Timeout, time.Second))
 		}, func() { signal(s.changed) })
 	})
 	return s, nil
+}
+
+// probe shows that the database can decide, and sets the estimate of its time.
+func (s *Store) probe(ctx context.Context, timeout time.Duration) error {
+	var algorithms []string
+	for _, p := range s.config.Policies {
+		algorithms = append(algorithms, string(p.Algorithm))
+	}
+	slices.Sort(algorithms)
+	var at time.Time
+	args := []arg{s.lockTimeoutArg(), {"algorithms", pgtype.TextArrayOID, slices.Compact(algorithms)}}
+	err := s.call(ctx, timeout, newStatement("probe_v2", args, nil, []column{{"decided_at", &at}}, nil))
+	if IsLockTimeout(err) {
+		return tableIsLocked(err)
+	}
+	if err == nil {
+		s.origin.Store(at.UnixNano() - int64(s.config.Clock.Now()))
+	}
+	return err
 }
 
 // Close releases the connections. No call may be in progress.
