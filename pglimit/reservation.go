@@ -26,8 +26,8 @@ type Reservation struct {
 	places *places // nil if it holds none
 
 	// Room for the usual request, which then needs no allocation of its own.
-	item    [2]core.Item
-	receipt [2]core.Receipt
+	item    [4]core.Item
+	receipt [4]core.Receipt
 }
 
 // notCounted is the receipt of an item that paid nothing and owes nothing: a shadow that would have denied.
