@@ -1,9 +1,13 @@
 package testdb
 
 import (
+	"context"
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/fakeclock"
 )
 
 // The time is kept in a sequence because a sequence is outside transactions:
@@ -25,6 +29,8 @@ type Clock struct {
 	t  testing.TB
 	db *DB
 
+	local fakeclock.Clock
+
 	mu  sync.Mutex
 	now time.Time
 }
@@ -32,11 +38,18 @@ type Clock struct {
 // FreezeClock replaces pglimit.clock() with a clock that stands at now.
 func (db *DB) FreezeClock(t testing.TB, now time.Time) *Clock {
 	t.Helper()
-	clock := &Clock{t: t, db: db}
+	clock := &Clock{t: t, db: db, now: now}
 	db.Exec(t, frozenClock)
 	clock.Set(now)
 	db.Exec(t, readFrozenClock)
 	return clock
+}
+
+// Context returns a context for pglimit.New that ties the limiter's local clock to this one.
+// Its cached denials then age, and its places are renewed, only as the test moves the time.
+// Being monotonic, the local clock stands still when this one steps back.
+func (c *Clock) Context(ctx context.Context) context.Context {
+	return core.WithEnvironment(ctx, core.Environment{Clock: &c.local})
 }
 
 // Now returns the clock's time.
@@ -64,6 +77,8 @@ func (c *Clock) Advance(d time.Duration) {
 
 func (c *Clock) set(now time.Time) {
 	c.t.Helper()
+	before := c.now
 	c.now = now.Truncate(time.Microsecond)
 	c.db.Exec(c.t, "SELECT setval('testdb.microseconds', $1)", c.now.UnixMicro())
+	c.local.Advance(max(c.now.Sub(before), 0))
 }
