@@ -2,149 +2,134 @@ package pglimit
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	"github.com/pglimit/pglimit/internal/batch"
 	"github.com/pglimit/pglimit/internal/core"
 )
 
-func (l *Limiter) postgres() *postgres { return l.backend.(*postgres) } //nolint:errcheck // Only such limiters are passed.
-
-// A Call is one request of a batch.
-type Call struct {
-	Request
-	Peek bool
+func (l *Limiter) postgres() *postgres {
+	if b, ok := l.backend.(*Batcher); ok {
+		return b.postgres
+	}
+	return l.backend.(*postgres) //nolint:errcheck // Only such limiters are passed.
 }
 
-// An Answer is the decision for the call at Index. Its reservation is nil for a peek.
-type Answer struct {
-	Index       int
-	Decision    Decision
-	States      []State
-	Reservation *Reservation
-	Cached      bool
-}
-
-// A Batcher makes a limiter's calls reach a lane together, and sees in which order they are decided.
+// A Batcher makes a limiter's calls reach a lane together, and sees in which order they take effect.
 type Batcher struct {
-	limiter *Limiter
-	gate    sync.Mutex // held while the lane has to wait
-	mu      sync.Mutex
-	order   []*core.Request
-	holders int64
+	*postgres
+
+	// The lane waits at the gate with the plug, while the batch gathers behind it.
+	gate    sync.Mutex
+	plug    *batch.Job
+	plugged chan struct{}
+
+	begun   chan struct{}
+	current int
+	index   map[*core.Request]int
+	effects []Effect
 }
 
-// NewBatcher replaces the limiter's queue with one whose deciders it watches.
+// An Effect is the outcome of the call at Index. It is zero if the call had nothing to send.
+type Effect struct {
+	Index int
+	core.Outcome
+}
+
+// NewBatcher takes over a new limiter, whose calls must from then on be made through [Batcher.Together].
 func NewBatcher(l *Limiter) *Batcher {
-	b, backend := &Batcher{limiter: l}, l.postgres()
-	config := l.queueConfig(backend)
+	b := &Batcher{postgres: l.postgres(), plug: batch.NewJob(), plugged: make(chan struct{})}
+	b.plug.Request.Items = []core.Item{{Counter: core.Counter{Policy: l.policies[0].core}}}
+	config := l.queueConfig(b.postgres)
 	newDecider := config.NewDecider
-	config.NewDecider = func() core.Decider { return watched{b, newDecider()} }
-	backend.queue.Close()
-	backend.queue = batch.New(config)
+	config.NewDecider = func() core.Decider { return watchedDecider{b, newDecider()} }
+	b.queue.Close()
+	b.queue, l.backend = batch.New(config), b
 	return b
 }
 
-type watched struct {
-	*Batcher
-	next core.Decider
+// Together starts the calls in order, lets those that are queued go as one batch, and
+// returns their effects in the order in which they took place.
+func (b *Batcher) Together(now core.Instant, calls []func()) ([]Effect, error) {
+	b.gate.Lock()
+	b.effects, b.index, b.plug.Start = nil, map[*core.Request]int{}, now
+	if err := b.queue.Submit(b.plug); err != nil {
+		b.gate.Unlock()
+		return nil, err
+	}
+	<-b.plugged
+
+	var running sync.WaitGroup
+	for i, call := range calls {
+		returned := make(chan struct{})
+		b.current, b.begun = i, make(chan struct{})
+		running.Go(func() {
+			defer close(returned)
+			call()
+		})
+		select {
+		case <-b.begun:
+		case <-returned:
+			b.effects = append(b.effects, Effect{Index: i})
+		}
+	}
+	b.gate.Unlock()
+	running.Wait()
+	return b.effects, b.plug.Wait(context.Background())
 }
 
-func (w watched) Decide(requests []*core.Request, deliver func(int, *core.Outcome)) {
-	w.gate.Lock()
-	defer w.gate.Unlock()
+func (b *Batcher) do(ctx context.Context, j *batch.Job) error {
+	b.index[&j.Request] = b.current
+	queued := b.begin(j)
+	if !queued {
+		b.note(&j.Request, &j.Outcome)
+	}
+	if b.begun <- struct{}{}; !queued {
+		return nil
+	}
+	return j.Wait(ctx)
+}
+
+func (b *Batcher) note(r *core.Request, o *core.Outcome) {
+	effect := Effect{Index: b.index[r]}
+	effect.Set(o)
+	b.effects = append(b.effects, effect)
+}
+
+type watchedDecider struct {
+	batcher *Batcher
+	next    core.Decider
+}
+
+func (w watchedDecider) Decide(requests []*core.Request, deliver func(int, *core.Outcome)) {
+	b := w.batcher
+	isPlug := requests[0] == &b.plug.Request
+	if isPlug {
+		b.plugged <- struct{}{}
+	}
+	b.gate.Lock()
+	defer b.gate.Unlock()
+	if isPlug {
+		deliver(0, &core.Outcome{})
+		return
+	}
 	w.next.Decide(requests, func(n int, o *core.Outcome) {
-		w.decided(requests[n])
+		if !errors.Is(o.Err, core.ErrBusy) {
+			b.note(requests[n], o)
+		}
 		deliver(n, o)
 	})
 }
 
-func (b *Batcher) decided(r *core.Request) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.order = append(b.order, r)
+// Resolve returns a request as the limiter's database would get it.
+func (l *Limiter) Resolve(op core.Op, r Request) (*core.Request, error) {
+	resolved := new(core.Request)
+	return resolved, l.resolve(op, &r, resolved)
 }
 
-// Send takes the calls through the denial cache and the lanes, and returns their answers in the
-// order in which they were decided. A reservation that it returns does not renew its places.
-func (b *Batcher) Send(ctx context.Context, calls []Call) ([]Answer, error) {
-	l := b.limiter
-	jobs, index := make([]*batch.Job, len(calls)), map[*core.Request]int{}
-	for i := range calls {
-		op := core.Allow
-		if calls[i].Peek {
-			op = core.Peek
-		}
-		j, err := l.newJob(op, &calls[i].Request)
-		if err != nil {
-			return nil, err
-		}
-		b.holders++
-		j.Start, j.Request.Holder = l.clock.Now(), b.holders
-		jobs[i], index[&j.Request] = j, i
-	}
-
-	var queued []*batch.Job
-	b.gate.Lock()
-	b.order = nil
-	for _, j := range jobs {
-		if l.postgres().begin(j) {
-			queued = append(queued, j)
-		} else {
-			b.decided(&j.Request)
-		}
-	}
-	b.gate.Unlock()
-	for _, j := range queued {
-		if err := j.Wait(ctx); err != nil {
-			return nil, err
-		}
-	}
-
-	var answers []Answer
-	for _, r := range b.order {
-		j := jobs[index[r]]
-		if j.Outcome.Err != nil {
-			return nil, j.Outcome.Err
-		}
-		answers = append(answers, l.answer(index[r], j))
-	}
-	return answers, nil
-}
-
-func (l *Limiter) answer(index int, j *batch.Job) Answer {
-	a := Answer{Index: index, Cached: j.Outcome.Cached}
-	l.conclude(&j.Request, &j.Outcome, &a.Decision, &a.States)
-	if j.Request.Op == core.Allow {
-		a.Reservation = &Reservation{Decision: a.Decision, limiter: l}
-		a.Reservation.keep(j)
-		never := func() bool { return false }
-		a.Reservation.places = &places{stopRenewal: never, stopWatch: never}
-	}
-	return a
-}
-
-// Repeat sends one call to a limiter with no lanes, under the given holder.
-func (l *Limiter) Repeat(ctx context.Context, call Call, like Answer) (Answer, error) {
-	op := core.Allow
-	if call.Peek {
-		op = core.Peek
-	}
-	j, err := l.newJob(op, &call.Request)
-	if err != nil {
-		return Answer{}, err
-	}
-	if like.Reservation != nil {
-		j.Request.Holder = like.Reservation.request.Holder
-	}
-	if err := l.send(ctx, j); err != nil {
-		return Answer{}, err
-	}
-	return l.answer(like.Index, j), j.Outcome.Err
-}
-
-// Renew renews the reservation's places once.
-func (res *Reservation) Renew() { res.adjustPlaces(core.Renew) }
+// Renew renews the reservation's places, as its timer would.
+func (res *Reservation) Renew() { res.renewPlaces() }
 
 // SetSuspended does for a limiter with no PostgreSQL what the database's reply would.
 func (l *Limiter) SetSuspended(policy string, suspended bool) {

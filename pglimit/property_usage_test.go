@@ -1,0 +1,77 @@
+package pglimit_test
+
+import (
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/jackc/pgx/v5"
+	"pgregory.net/rapid"
+
+	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/memory"
+	"github.com/pglimit/pglimit/pglimit"
+)
+
+type comparedUsage struct {
+	Key, Workspace, Policy, App, Source    string
+	Used, Limit, Remaining, BurstRemaining int64
+	ResetsAt                               time.Time
+	Enforced                               bool
+}
+
+// compareUsage checks each row of the view pglimit.usage against the model, and that a
+// counter with no row holds nothing.
+func (s *scenario) compareUsage(t *rapid.T) {
+	// The view does not say which definition a row belongs to.
+	rows, _ := s.db.Pool.Query(t.Context(), `
+		SELECT coalesce(key, ''), coalesce(workspace, ''), policy, coalesce(app, ''), source,
+		       used, max_requests, remaining, coalesce(burst_remaining, 0), resets_at, enforced
+		FROM pglimit.usage WHERE policy <> $1`, s.reshaped)
+	usage, err := pgx.CollectRows(rows, pgx.RowToStructByPos[comparedUsage])
+	must(t, err)
+
+	shown := map[account]bool{}
+	for _, got := range usage {
+		r := pglimit.Request{Key: got.Key, Workspace: got.Workspace, App: got.App, Policies: []string{got.Policy}}
+		if got.Source == "plan" {
+			r.Limits = map[string]int{got.Policy: int(got.Limit)}
+		}
+		if diff := cmp.Diff(s.usageInModel(t, r, got), got); diff != "" {
+			t.Fatalf("usage differs (-memory +PostgreSQL):\n%s", diff)
+		}
+		shown[accountOf(s.rules.policies[got.Policy], r)] = true
+		s.seen["usage row"]++
+	}
+	s.eachCounter(func(p pglimit.Policy, r pglimit.Request) {
+		if p.Name == s.reshaped || shown[accountOf(p, r)] {
+			return
+		}
+		if used := s.usageInModel(t, r, comparedUsage{}).Used; used != 0 {
+			t.Fatalf("usage has no row for %+v, which has used %d", r, used)
+		}
+	})
+}
+
+// usageInModel returns the row with all that a peek at the model can tell of it.
+func (s *scenario) usageInModel(t *rapid.T, r pglimit.Request, row comparedUsage) comparedUsage {
+	peek, err := s.model.limiter.Resolve(core.Peek, r)
+	must(t, err)
+	var o core.Outcome
+	s.model.store.Do(peek, &o)
+	result, it := o.Results[0], &peek.Items[0]
+	row.Limit, row.Enforced = result.Limit, !result.Shadow
+	if result.Verdict != core.Never {
+		row.ResetsAt = result.Reset.UTC()
+	}
+	if result.Verdict == core.FromBurst {
+		row.BurstRemaining = result.Remaining
+	} else if result.Verdict == core.Over {
+		row.BurstRemaining = 0
+	}
+
+	// A cost that never fits leaves the burst out of the answer.
+	it.Cost = core.MaxLimit + 1
+	s.model.store.Do(peek, &o)
+	row.Used, row.Remaining = memory.Capacity(it.Policy, row.Limit)-o.Results[0].Remaining, max(o.Results[0].Remaining, 0)
+	return row
+}
