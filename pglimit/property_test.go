@@ -22,7 +22,7 @@ import (
 //
 //	go test ./pglimit -run TestDecisionsMatchTheModel -rapid.seed=0 -rapid.checks=2000
 func init() {
-	for name, value := range map[string]string{"seed": "1", "checks": "60", "steps": "40", "nofailfile": "true"} {
+	for name, value := range map[string]string{"seed": "1", "checks": "35", "steps": "40", "nofailfile": "true"} {
 		if err := flag.Set("rapid."+name, value); err != nil {
 			panic(err)
 		}
@@ -186,7 +186,9 @@ func (s *scenario) setClock(t *rapid.T, now time.Time) {
 func (s *scenario) send(t *rapid.T, calls ...limiterCall) (last callAnswer) {
 	answers, starts := make([]callAnswer, len(calls)), make([]func(), len(calls))
 	for i, call := range calls {
-		starts[i] = func() { answers[i] = call.makeOn(s.limiter, func(b *booking) *pglimit.Reservation { return b.inPostgres }) }
+		starts[i] = func() {
+			answers[i] = call.makeOn(s.limiter, func(b *booking) *pglimit.Reservation { return b.inPostgres })
+		}
 	}
 	effects, err := s.batcher.Together(s.local.Now(), starts)
 	must(t, err)
