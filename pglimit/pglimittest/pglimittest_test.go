@@ -1,0 +1,138 @@
+package pglimittest_test
+
+import (
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/pglimit/pglimit/httpmw"
+	"github.com/pglimit/pglimit/internal/doctest"
+	"github.com/pglimit/pglimit/pglimit"
+	"github.com/pglimit/pglimit/pglimit/pglimittest"
+)
+
+func TestDocsShowTestedCode(t *testing.T) {
+	doctest.GoBlocksAreTested(t, "docs/testing.md", "pglimit/pglimittest")
+}
+
+func TestAClientIsLimited(t *testing.T) {
+	lim, db := pglimittest.New(t, pglimit.Config{
+		Policies:    []pglimit.Policy{{Name: "default", Limit: 1, Window: time.Minute}},
+		FailureMode: pglimit.FailRefuse,
+	})
+	mw, err := httpmw.New(lim, httpmw.Config{
+		Identify: func(*http.Request) (httpmw.Caller, error) { return httpmw.Caller{Key: "key_123"}, nil },
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	handler := mw.Handler(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	expect := func(status int) {
+		t.Helper()
+		w := httptest.NewRecorder()
+		handler.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
+		if w.Code != status {
+			t.Errorf("got %d, want %d", w.Code, status)
+		}
+	}
+
+	expect(http.StatusOK)
+	expect(http.StatusTooManyRequests)
+	db.Advance(time.Minute)
+	expect(http.StatusOK)
+	db.SetDown(true)
+	expect(http.StatusServiceUnavailable)
+}
+
+func TestAClientIsLimitedUnderSynctest(t *testing.T) { synctest.Test(t, TestAClientIsLimited) }
+
+var request = pglimit.Request{Key: "k"}
+
+func onePerMinute(t *testing.T, algorithm pglimit.Algorithm, mode pglimit.FailureMode) (*pglimit.Limiter, *pglimittest.DB) {
+	return pglimittest.New(t, pglimit.Config{
+		Policies: []pglimit.Policy{{Name: "default", Limit: 1, Window: time.Minute, Algorithm: algorithm, FailureMode: mode}},
+	})
+}
+
+func expectAllowed(t *testing.T, lim *pglimit.Limiter, want bool) pglimit.Decision {
+	t.Helper()
+	res, err := lim.Reserve(t.Context(), request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if res.Allowed != want || res.Degraded {
+		t.Errorf("got %+v, want an exact decision with Allowed %t", res.Decision, want)
+	}
+	return res.Decision
+}
+
+func TestSetTimeMovesTheClockBothWays(t *testing.T) {
+	lim, db := onePerMinute(t, pglimit.Fixed, pglimit.FailLocal)
+	noon := time.Date(2030, time.March, 4, 12, 0, 0, 0, time.UTC)
+	for _, step := range []struct {
+		at      time.Time
+		allowed bool
+	}{{noon, true}, {noon.Add(time.Minute), true}, {noon.Add(-time.Hour), false}} {
+		db.SetTime(step.at)
+		if d := expectAllowed(t, lim, step.allowed); !db.Now().Equal(step.at) || !d.Reset.Equal(step.at.Add(time.Minute)) {
+			t.Errorf("set to %v, the clock shows %v and the window ends at %v", step.at, db.Now(), d.Reset)
+		}
+	}
+}
+
+func TestSetDownFollowsTheFailureMode(t *testing.T) {
+	for mode, want := range map[pglimit.FailureMode]struct {
+		allowed bool
+		err     error
+	}{pglimit.FailLocal: {}, pglimit.FailAdmit: {allowed: true}, pglimit.FailRefuse: {err: pglimit.ErrUnavailable}} {
+		lim, db := onePerMinute(t, pglimit.Fixed, mode)
+		expectAllowed(t, lim, true)
+		db.SetDown(true)
+		if d, err := lim.Allow(t.Context(), request); d.Allowed != want.allowed || !d.Degraded || !errors.Is(err, want.err) {
+			t.Errorf("mode %d: got %+v and error %v, want %+v", mode, d, err, want)
+		}
+		db.SetDown(false)
+		expectAllowed(t, lim, false)
+	}
+}
+
+func TestAdvanceWakesAWaiter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		lim, db := onePerMinute(t, pglimit.TokenBucket, pglimit.FailLocal)
+		expectAllowed(t, lim, true)
+		done := make(chan error, 1)
+		go func() {
+			_, err := lim.Wait(t.Context(), request)
+			done <- err
+		}()
+		for _, step := range []time.Duration{time.Minute - time.Microsecond, time.Microsecond} {
+			if synctest.Wait(); len(done) > 0 {
+				t.Fatal("Wait returned early")
+			}
+			db.Advance(step)
+		}
+		if err := <-done; err != nil {
+			t.Fatal(err)
+		}
+		expectAllowed(t, lim, false)
+	})
+}
+
+func TestPlacesAreKeptAcrossAdvance(t *testing.T) {
+	lim, db := onePerMinute(t, pglimit.Concurrent, pglimit.FailLocal)
+	res, err := lim.Reserve(t.Context(), request)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, step := range []time.Duration{time.Second, time.Minute, 24 * time.Hour} {
+		db.Advance(step)
+		expectAllowed(t, lim, false)
+	}
+	if err := res.Cancel(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	expectAllowed(t, lim, true)
+}
