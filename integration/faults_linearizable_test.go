@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"context"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -8,7 +9,9 @@ import (
 	"time"
 
 	"github.com/anishathalye/porcupine"
+	"github.com/jackc/pgx/v5"
 
+	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/testdb"
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -100,7 +103,11 @@ func TestHistoriesOfThreeLimitersAreLinearizable(t *testing.T) {
 	t.Parallel()
 	db := testdb.New(t)
 	clock := db.FreezeClock(t, historyStart)
-	limiters := startPatientLimiters(t, 3, db.Pool, pglimit.Config{Policies: historyPolicies[:], SweepInterval: 20 * time.Millisecond})
+	limiters := make([]*pglimit.Limiter, 3)
+	for i := range limiters {
+		limiters[i] = startLimiterIn(t, core.EnvironmentOf(clock.Context(t.Context())), db.Pool,
+			pglimit.Config{Policies: historyPolicies[:], SweepInterval: 20 * time.Millisecond})
+	}
 
 	// Each kind of history has a workspace of its own, and they share batches.
 	kinds := map[string]func(*rand.Rand) []int{
@@ -123,10 +130,14 @@ func TestHistoriesOfThreeLimitersAreLinearizable(t *testing.T) {
 		histories[kind] = append(histories[kind], op)
 	}
 
+	var closeSnapshot func()
 	for round, offset := range historyRounds {
 		clock.Set(historyStart.Add(offset))
-		if offset >= time.Minute {
-			time.Sleep(600 * time.Millisecond) // Known denials lapse in real time.
+		switch round {
+		case 1, 3:
+			closeSnapshot = spillUnderASnapshot(t, db)
+		case 2, 4:
+			closeSnapshot()
 		}
 		var wg sync.WaitGroup
 		for kind, pick := range kinds {
@@ -142,8 +153,30 @@ func TestHistoriesOfThreeLimitersAreLinearizable(t *testing.T) {
 		wg.Wait()
 	}
 
+	if !testdb.Value[bool](t, db.Pool, "SELECT last_value > 110 FROM pglimit.counter_revisions") {
+		t.Error("hardly any state has spilled")
+	}
 	for kind, history := range histories {
 		t.Run(kind, func(t *testing.T) { requireLinearizable(t, history) })
+	}
+}
+
+// spillUnderASnapshot opens a snapshot, makes it old, and leaves each counter's row no more updates.
+func spillUnderASnapshot(t *testing.T, db *testdb.DB) (closeSnapshot func()) {
+	tx, err := db.Pool.BeginTx(t.Context(), pgx.TxOptions{IsoLevel: pgx.RepeatableRead})
+	testdb.Require(t, err)
+	t.Cleanup(func() { _ = tx.Rollback(context.Background()) })
+	testdb.Value[int](t, tx, "SELECT 1")
+	db.Exec(t, `DO $$ BEGIN
+		FOR n IN 1 .. 1100 LOOP
+			PERFORM set_config('synchronous_commit', 'off', true), pg_current_xact_id();
+			COMMIT;
+		END LOOP;
+	END $$`)
+	db.Exec(t, "SELECT pglimit.measure_horizon(); UPDATE pglimit.counters SET revision = 100 WHERE revision < 100")
+	return func() {
+		testdb.Require(t, tx.Rollback(t.Context()))
+		db.Exec(t, "SELECT pglimit.measure_horizon()")
 	}
 }
 

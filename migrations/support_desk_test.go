@@ -50,7 +50,7 @@ func deskAt(t testing.TB, db *testdb.DB) *desk {
 
 func (d *desk) startLimiter(policies ...pglimit.Policy) {
 	d.t.Helper()
-	lim, err := pglimit.New(d.t.Context(), testdb.Connect(d.t, d.app.URL), pglimit.Config{Policies: policies, Timeout: 10 * time.Second})
+	lim, err := pglimit.New(d.clock.Context(d.t.Context()), testdb.Connect(d.t, d.app.URL), pglimit.Config{Policies: policies, Timeout: 10 * time.Second})
 	if err != nil {
 		d.t.Fatal(err)
 	}

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/pglimit/pglimit/idempotency"
-	"github.com/pglimit/pglimit/internal/denials"
 	"github.com/pglimit/pglimit/internal/testdb"
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -125,7 +124,6 @@ func TestUpgradeKeepsOpenWindows(t *testing.T) {
 	d.denies(standardRequest("rolling", "", 4), 35*time.Second)
 	d.denies(standardRequest("rolling", "", 5), 55*time.Second)
 	d.clock.Advance(35 * time.Second)
-	time.Sleep(denials.MaxAge)
 	d.admits(standardRequest("rolling", "", 3), 1)
 }
 

@@ -71,7 +71,7 @@ func TestOverridesApplyToTheLiveCount(t *testing.T) {
 	t.Parallel()
 	db := testdb.New(t)
 	clock := db.FreezeClock(t, noon)
-	limiter := start(t, db, perMinute(100))
+	limiter := startOnClock(t, db, clock, perMinute(100))
 	r := pglimit.Request{Key: "k", Workspace: "w"}
 	wantLimit := func(want int) {
 		t.Helper()
@@ -87,10 +87,10 @@ func TestOverridesApplyToTheLiveCount(t *testing.T) {
 	equal(t, "Remaining under 10", d.Remaining, 0)
 
 	db.Exec(t, "UPDATE pglimit.overrides SET max_requests = 30")
-	time.Sleep(time.Second) // the promise, with no help from the test
+	clock.Advance(time.Second) // An edit holds within a second.
 	equal(t, "admitted under 30", admitted(t, limiter, 20, r), 10)
 
-	db.Exec(t, "INSERT INTO pglimit.overrides (key, policy, max_requests, expires_at) VALUES ('k', 'default', 40, $1)", noon.Add(time.Second))
+	db.Exec(t, "INSERT INTO pglimit.overrides (key, policy, max_requests, expires_at) VALUES ('k', 'default', 40, $1)", clock.Now().Add(time.Second))
 	db.Exec(t, "INSERT INTO pglimit.overrides (workspace, policy, max_requests) VALUES ('w', 'default', 50)")
 	r.Limits = map[string]int{"default": 60}
 	wantLimit(40)
