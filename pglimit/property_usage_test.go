@@ -60,13 +60,14 @@ func (s *scenario) usageInModel(t *rapid.T, r pglimit.Request, row comparedUsage
 	s.model.store.Do(peek, &o)
 	result, it := o.Results[0], &peek.Items[0]
 	row.Limit, row.Enforced = result.Limit, !result.Shadow
-	if result.Verdict != core.Never {
+	switch result.Verdict {
+	case core.Fits:
 		row.ResetsAt = result.Reset.UTC()
-	}
-	if result.Verdict == core.FromBurst {
-		row.BurstRemaining = result.Remaining
-	} else if result.Verdict == core.Over {
-		row.BurstRemaining = 0
+	case core.FromBurst:
+		row.ResetsAt, row.BurstRemaining = result.Reset.UTC(), result.Remaining
+	case core.Over:
+		row.ResetsAt, row.BurstRemaining = result.Reset.UTC(), 0
+	case core.Never:
 	}
 
 	// A cost that never fits leaves the burst out of the answer.
