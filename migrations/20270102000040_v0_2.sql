@@ -324,19 +324,43 @@ CREATE SEQUENCE pglimit.swept_at MINVALUE 0;
 COMMENT ON SEQUENCE pglimit.horizon  IS 'The oldest transaction ID that a snapshot needs while that is old, or else 0.';
 COMMENT ON SEQUENCE pglimit.swept_at IS 'When an instance last swept, in microseconds since 1970.';
 
--- Quotas have a table of their own, because counters may be truncated or left out of a dump.
+-- Quotas. Their record has tables of its own, because counters may be truncated or left out of a dump.
 CREATE TABLE pglimit.quota_periods (
     key          text COLLATE "C" NOT NULL,
     meter        text COLLATE "C" NOT NULL,
+    workspace    text COLLATE "C",
     period_start timestamptz      NOT NULL,
     period_end   timestamptz      NOT NULL,
-    workspace    text COLLATE "C",
+    plan_limit   bigint,
     max_requests bigint           NOT NULL,
-    forgiven     bigint           NOT NULL DEFAULT 0,
     used         bigint           NOT NULL,
+    counted      bigint           NOT NULL,
     PRIMARY KEY (key, meter, period_start)
-) WITH (fillfactor = 60, vacuum_truncate = off);
-COMMENT ON TABLE pglimit.quota_periods IS 'Reserved for quotas: one kept row for each subject and period.';
+) WITH (fillfactor = 70, vacuum_truncate = off);
+CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
+COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
+COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';
+
+CREATE TABLE pglimit.quota_additions (
+    id           bigint GENERATED ALWAYS AS IDENTITY,
+    key          text COLLATE "C" NOT NULL,
+    meter        text COLLATE "C" NOT NULL,
+    period_start timestamptz      NOT NULL,
+    used         bigint           NOT NULL,
+    counted      bigint           NOT NULL,
+    PRIMARY KEY (key, meter, period_start, id)
+) WITH (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05);
+COMMENT ON TABLE pglimit.quota_additions IS 'Usage from the time of an old snapshot, which the sweep adds to quota_periods. Never leave it out of a dump.';
+
+CREATE TABLE pglimit.late_writes (
+    id         bigint      PRIMARY KEY,
+    written_at timestamptz NOT NULL
+) WITH (vacuum_truncate = off);
+COMMENT ON TABLE pglimit.late_writes IS 'The calls of the last 14 days that wrote quota usage after an outage, so that none is carried out twice.';
+
+CREATE SEQUENCE pglimit.flushed;
+COMMENT ON SEQUENCE pglimit.flushed IS 'Written to make a commit wait for the disk. Its value means nothing.';
 
 -- Policies.
 ALTER TABLE pglimit.policies
@@ -352,10 +376,11 @@ ALTER TABLE pglimit.policies
     SET (vacuum_truncate = off);
 
 COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
-COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress.';
+COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress. quota: counts by the calendar, and keeps the totals.';
+COMMENT ON COLUMN pglimit.policies.window_seconds  IS 'The length of the window, or NULL for a quota.';
 COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
 COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has spent the whole limit is kept out.';
-COMMENT ON COLUMN pglimit.policies.period          IS 'Reserved for quotas.';
+COMMENT ON COLUMN pglimit.policies.period          IS 'A quota''s period: day, week or month.';
 COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
 COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
 COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';
@@ -593,7 +618,9 @@ CREATE TYPE pglimit.terms AS (
     capacity     bigint,   -- the most that the counter may hold under that limit
     workspace    text,
     plan_limit   bigint,
-    holder       bigint);  -- the reservation that takes or frees a concurrent place
+    holder       bigint,   -- the reservation that takes or frees a concurrent place
+    zone         text,     -- these two shape a quota's next period
+    anchor       timestamptz);
 
 -- What a reservation paid, and the counter's generation and total just afterwards.
 CREATE TYPE pglimit.receipt AS (cost bigint, paid_at timestamptz, generation bigint, total bigint);
@@ -613,6 +640,10 @@ BEGIN ATOMIC
     SELECT split_part(p_meter, '/', 1), split_part(p_meter, '/', 2), split_part(p_meter, '/', 3),
            split_part(p_meter, '/', 4)::integer, nullif(regexp_replace(p_meter, '^([^/]*/){4}', ''), '');
 END;
+
+CREATE FUNCTION pglimit.is_quota(p_meter text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN split_part(p_meter, '/', 3) = 'quota';
 
 -- The generation of a new row, which differs from that of any row that it replaces.
 CREATE FUNCTION pglimit.new_generation() RETURNS bigint
@@ -645,6 +676,11 @@ LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
            p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
 
+-- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.highest_count() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1e18::bigint;
+
 -- A total grows for as long as its row lives, so it wraps around. The difference
 -- between two totals is right once it is wrapped too.
 CREATE FUNCTION pglimit.wrapped(p_total bigint) RETURNS bigint
@@ -652,13 +688,16 @@ LANGUAGE sql IMMUTABLE
 RETURN p_total & ((1::bigint << 62) - 1);
 
 -- A counter from the future means that the clock has stepped back. Moving all its
--- times back keeps its count, and lengthens no wait.
+-- times back keeps its count, and lengthens no wait. A quota's period stays where it is.
 CREATE FUNCTION pglimit.rewound(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_step  bigint   := pglimit.micros(c.newest_at) - pglimit.micros(p_at);
     v_slots bigint[] := c.slots;
 BEGIN
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN c;
+    END IF;
     FOR n IN 1 .. coalesce(cardinality(v_slots), 0) / 2 LOOP
         v_slots[2 * n - 1] := v_slots[2 * n - 1] - v_step;
     END LOOP;
@@ -1434,6 +1473,310 @@ END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
 
+-- calendar.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The periods of a quota. A policy's span stands for its period: 24 hours for a day, 168
+-- for a week, and anything longer for a month. internal/memory has the same in Go.
+
+CREATE FUNCTION pglimit.is_zone(p_zone text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN p_zone IS NULL OR timestamptz 'epoch' AT TIME ZONE p_zone IS NOT NULL;
+EXCEPTION WHEN invalid_parameter_value THEN
+    RETURN false;
+END $$;
+
+-- Boundary n lies n periods after the anchor, by the zone's wall clock. Counting from the
+-- anchor lets the 31st fall back to a short month's last day, and then return. Where the
+-- clocks skip or repeat that time, PostgreSQL takes the later reading.
+CREATE FUNCTION pglimit.boundary(p_first timestamp, p_period interval, p_zone text, n integer) RETURNS timestamptz
+LANGUAGE sql IMMUTABLE
+RETURN (p_first + n * p_period) AT TIME ZONE p_zone;
+
+-- The period that a request at p_at opens. p_last_end is the end of the subject's period
+-- before it, or NULL.
+--
+-- It starts at p_last_end unless a whole period has gone by since, so a new zone or anchor
+-- leaves no gap. If that would make it very short, it runs to the following boundary.
+-- Otherwise a caller who moved west one zone at a time would get a whole quota each hour.
+CREATE FUNCTION pglimit.new_period(t pglimit.terms, p_last_end timestamptz, p_at timestamptz, OUT period_start timestamptz, OUT period_end timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_zone   text      := coalesce(t.zone, 'UTC');
+    v_period interval  := CASE t.span WHEN '24 hours' THEN '1 day' WHEN '168 hours' THEN '7 days' ELSE '1 month' END;
+    v_length numeric   := CASE t.span WHEN '24 hours' THEN 86400   WHEN '168 hours' THEN 604800   ELSE 2629746 END;
+    v_first  timestamp := coalesce(t.anchor AT TIME ZONE v_zone, '2001-01-01'); -- a Monday
+    n        integer   := floor(extract(epoch FROM (p_at AT TIME ZONE v_zone) - v_first) / v_length);
+BEGIN
+    WHILE pglimit.boundary(v_first, v_period, v_zone, n) > p_at LOOP
+        n := n - 1;
+    END LOOP;
+    WHILE pglimit.boundary(v_first, v_period, v_zone, n + 1) <= p_at LOOP
+        n := n + 1;
+    END LOOP;
+    period_start := pglimit.boundary(v_first, v_period, v_zone, n);
+    period_end   := pglimit.boundary(v_first, v_period, v_zone, n + 1);
+
+    IF p_last_end > pglimit.boundary(v_first, v_period, v_zone, n - 1) THEN
+        IF p_last_end > period_start AND period_end < p_last_end + least(t.span / 2, '27 hours') THEN
+            period_end := pglimit.boundary(v_first, v_period, v_zone, n + 2);
+        END IF;
+        period_start := p_last_end;
+    END IF;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- quota_records.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The lasting record of what quotas have served.
+--
+-- Each period has a row in quota_periods, which only the holder of its counter's lock
+-- adds to. While that counter has spilled, the row would gather versions as the counter's
+-- did, so usage is appended to quota_additions instead. The sweep moves it over.
+
+CREATE TYPE pglimit.quota_delta AS (
+    key text, meter text, workspace text, period_start timestamptz, period_end timestamptz,
+    plan_limit bigint, max_requests bigint, used bigint, counted bigint, spilled boolean);
+
+-- A change to the period that the counter holds.
+CREATE FUNCTION pglimit.delta_of(c pglimit.counters, p_used bigint, p_counted bigint) RETURNS pglimit.quota_delta
+LANGUAGE sql STABLE
+RETURN ROW(c.key, c.meter, c.workspace, c.window_start, c.window_start + c.span, c.plan_limit, c.max_requests,
+           p_used, p_counted, NOT pglimit.is_in_place(c.revision))::pglimit.quota_delta;
+
+-- A sum stops short of overflowing, so that no caller's usage can fail a shared call.
+CREATE FUNCTION pglimit.sum_of(p_stored bigint, p_added numeric) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN least(p_stored + p_added, 8e18)::bigint;
+
+CREATE FUNCTION pglimit.record_usage(p_deltas pglimit.quota_delta[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH summed AS (
+        SELECT DISTINCT ON (key, meter, period_start)
+               key, meter, workspace, period_start, period_end, plan_limit, max_requests, spilled,
+               pglimit.sum_of(0, sum(used) OVER period) AS used, pglimit.sum_of(0, sum(counted) OVER period) AS counted
+        FROM unnest(p_deltas) WITH ORDINALITY
+        WINDOW period AS (PARTITION BY key, meter, period_start)
+        ORDER BY key, meter, period_start, ordinality DESC
+    ), appended AS (
+        INSERT INTO pglimit.quota_additions (key, meter, period_start, used, counted)
+        SELECT key, meter, period_start, used, counted FROM summed WHERE spilled
+    )
+    -- A spilled counter's period gets its row too, but adds nothing to it.
+    INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT key, meter, workspace, period_start, period_end, plan_limit, max_requests,
+           CASE WHEN spilled THEN 0 ELSE used END, CASE WHEN spilled THEN 0 ELSE counted END
+    FROM summed
+    ON CONFLICT (key, meter, period_start) DO UPDATE
+    SET (workspace, plan_limit, max_requests) = (excluded.workspace, excluded.plan_limit, excluded.max_requests),
+        used    = pglimit.sum_of(q.used, excluded.used),
+        counted = pglimit.sum_of(q.counted, excluded.counted)
+    WHERE excluded.used <> 0 OR excluded.counted <> 0;
+END $$;
+
+CREATE VIEW pglimit.quota_totals AS
+SELECT q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+       pglimit.sum_of(q.used, a.used) AS used, pglimit.sum_of(q.counted, a.counted) AS counted
+FROM pglimit.quota_periods q
+CROSS JOIN LATERAL (
+    SELECT coalesce(sum(a.used), 0) AS used, coalesce(sum(a.counted), 0) AS counted FROM pglimit.quota_additions a
+    WHERE (a.key, a.meter, a.period_start) = (q.key, q.meter, q.period_start)
+) AS a;
+COMMENT ON VIEW pglimit.quota_totals IS 'Each period with its additions. Read the view quota_usage instead.';
+
+-- Makes its transaction's commit wait as the server's synchronous_commit has it. WAL is
+-- written in order, so all that this session has committed before is then as safe.
+-- A call that spends from a quota commits first, and sends this in the same round trip,
+-- so that it holds no counter while it waits for the disk or a standby.
+CREATE FUNCTION pglimit.flush_v2() RETURNS void
+LANGUAGE sql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+BEGIN ATOMIC
+    SELECT setval('pglimit.flushed', 1);
+END;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- quota.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The quota. Its counter is a fixed window whose start and span are those of the open
+-- period. The counter is also the subject's lock, but it is only a copy: whenever it has no
+-- open period, as after TRUNCATE counters, that is read from the record again.
+
+-- The counter with the subject's latest recorded period, if it has none that is open itself.
+CREATE FUNCTION pglimit.quota_reloaded(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql AS $$
+DECLARE
+    q record;
+BEGIN
+    IF pglimit.is_released(c.window_start, c.span, p_at) THEN
+        SELECT * INTO q FROM pglimit.quota_totals WHERE (key, meter) = (c.key, c.meter) ORDER BY period_start DESC LIMIT 1;
+        IF FOUND THEN
+            c := pglimit.in_period(c, q.period_start, q.period_end, least(greatest(q.counted, 0), pglimit.highest_count()));
+            c.workspace    := q.workspace;
+            c.plan_limit   := q.plan_limit;
+            c.max_requests := q.max_requests;
+        END IF;
+    END IF;
+    RETURN c;
+END $$;
+
+CREATE FUNCTION pglimit.in_period(c pglimit.counters, p_start timestamptz, p_end timestamptz, p_count bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    c.window_start := p_start;
+    c.newest_at    := p_start;
+    c.span         := pglimit.span_of(pglimit.micros(p_end) - pglimit.micros(p_start));
+    c.count        := p_count;
+    RETURN c;
+END $$;
+
+-- The counter with the period that a request at p_at falls into. Nothing is stored, so a
+-- request that is denied opens no period.
+CREATE FUNCTION pglimit.quota_opened(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql AS $$
+DECLARE
+    p record;
+BEGIN
+    IF pglimit.is_released(c.window_start, c.span, p_at) THEN
+        c := pglimit.quota_reloaded(c, p_at);
+        IF pglimit.is_released(c.window_start, c.span, p_at) THEN
+            p := pglimit.new_period(t, c.window_start + c.span, p_at);
+            c := pglimit.in_period(c, p.period_start, p.period_end, 0);
+        END IF;
+    END IF;
+    RETURN c;
+END $$;
+
+CREATE FUNCTION pglimit.quota_charged(c pglimit.counters, t pglimit.terms, p_cost bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN pglimit.with_state(c, t, c.span, c.window_start, c.newest_at, least(c.count + p_cost, pglimit.highest_count()));
+END $$;
+
+-- The recorded period that holds p_at. Usage from an outage can fall where there is none
+-- yet, and then this adds one that fits between its neighbours.
+CREATE FUNCTION pglimit.recorded_period(p_key text, p_meter text, t pglimit.terms, p_at timestamptz) RETURNS pglimit.quota_periods
+LANGUAGE plpgsql AS $$
+DECLARE
+    q pglimit.quota_periods;
+    p record;
+BEGIN
+    SELECT * INTO q FROM pglimit.quota_periods WHERE (key, meter) = (p_key, p_meter) AND period_start <= p_at ORDER BY period_start DESC LIMIT 1;
+    IF q.period_end > p_at THEN
+        RETURN q;
+    END IF;
+
+    -- It has been served, so it is recorded even if this server does not know its zone.
+    t.zone := CASE WHEN pglimit.is_zone(t.zone) THEN t.zone END;
+    p      := pglimit.new_period(t, q.period_end, p_at);
+    INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT p_key, p_meter, t.workspace, p.period_start, least(p.period_end, min(later.period_start)), t.plan_limit, t.max_requests, 0, 0
+    FROM pglimit.quota_periods later WHERE (later.key, later.meter) = (p_key, p_meter) AND later.period_start > p_at
+    RETURNING * INTO q;
+    RETURN q;
+END $$;
+
+-- Corrects the period that admitted a request. That changes the room only while the period
+-- is open, and a refund gives back none that a reset has given already. A receipt of
+-- generation 0 comes from an outage, and suits any.
+CREATE FUNCTION pglimit.quota_settled(
+    c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz,
+    OUT counter pglimit.counters, OUT delta pglimit.quota_delta)
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_change bigint := p_cost - r.cost;
+    q        pglimit.quota_periods;
+BEGIN
+    IF r.paid_at < c.window_start OR pglimit.is_released(c.window_start, c.span, greatest(p_at, r.paid_at)) THEN
+        q := pglimit.recorded_period(c.key, c.meter, t, r.paid_at);
+        c := pglimit.quota_reloaded(c, greatest(p_at, r.paid_at));
+        IF q.period_start <> c.window_start OR q.period_end <= p_at THEN
+            counter := c;
+            delta   := ROW(q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+                           v_change, 0, NOT pglimit.is_in_place(c.revision));
+            RETURN;
+        END IF;
+    END IF;
+
+    counter := c;
+    IF v_change > 0 OR r.generation IN (0, c.generation) THEN
+        counter.count := least(greatest(c.count + v_change, 0), pglimit.highest_count());
+    END IF;
+    delta := pglimit.delta_of(counter, v_change, counter.count - c.count);
+END $$;
+
+-- A reset gives the room back, and leaves what was used.
+CREATE FUNCTION pglimit.quota_reset(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql AS $$
+BEGIN
+    c := pglimit.quota_reloaded(c, p_at);
+    IF p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN
+        PERFORM pglimit.record_usage(ARRAY[pglimit.delta_of(c, 0, -c.count)]);
+    END IF;
+    c.count      := 0;
+    c.generation := c.generation + 1;
+    RETURN c;
+END $$;
+
+-- The fast path, for counters whose period is open.
+CREATE FUNCTION pglimit.spend_quota_v2(
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    -- for each meter
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET enable_hashjoin = off
+SET enable_mergejoin = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
+    v_now  timestamptz  := pglimit.clock();
+BEGIN
+    IF v_call.has_resets THEN
+        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    END IF;
+
+    RETURN QUERY
+    WITH spent AS (
+        UPDATE pglimit.counters c
+        SET revision     = pglimit.next_revision(c.revision, v_call.horizon),
+            workspace    = d.workspace,
+            plan_limit   = d.plan_limit,
+            max_requests = d.max_requests,
+            count        = c.count + d.cost
+        FROM (SELECT * FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
+                                               p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now)
+              OFFSET 0) AS d
+        WHERE (c.key, c.meter) = (d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
+          AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
+        RETURNING c.key, c.meter, c.workspace, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
+                  c.plan_limit, c.max_requests, c.count, c.generation, pglimit.packed(c) AS state, d.cost
+    ), recorded AS (
+        INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
+        SELECT s.key, s.meter, s.workspace, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
+        ON CONFLICT (key, meter, period_start) DO UPDATE
+        SET (workspace, plan_limit, max_requests) = (excluded.workspace, excluded.plan_limit, excluded.max_requests),
+            used    = least(q.used + excluded.used, 8e18::bigint),
+            counted = q.counted + excluded.counted
+    )
+    SELECT v_now, v_call.version, v_call.suspended, s.key, s.meter,
+           s.max_requests, s.max_requests - s.count, s.window_end, s.generation, NULL::bigint, s.state
+    FROM spent s;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
 -- algorithms.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
@@ -1457,6 +1800,7 @@ BEGIN
     WHEN 'rolling'      THEN RETURN pglimit.rolling_used(c, p_at);
     WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, pglimit.micros(p_at));
     WHEN 'concurrent'   THEN RETURN pglimit.concurrent_used(c, p_at);
+    WHEN 'quota'        THEN RETURN pglimit.fixed_used(c, p_at);
     END CASE;
 END $$;
 
@@ -1471,7 +1815,8 @@ RETURN CASE t.algorithm
     WHEN 'fixed'        THEN pglimit.fixed_falls_to(c)
     WHEN 'rolling'      THEN pglimit.rolling_falls_to(c, p_keep, p_at)
     WHEN 'token_bucket' THEN pglimit.bucket_falls_to(c, t.max_requests, p_keep)
-    WHEN 'concurrent'   THEN pglimit.concurrent_falls_to(p_at) END;
+    WHEN 'concurrent'   THEN pglimit.concurrent_falls_to(p_at)
+    WHEN 'quota'        THEN pglimit.fixed_falls_to(c) END;
 
 -- The counter after a cost above 0 is added to it, whether or not that fits.
 CREATE FUNCTION pglimit.charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz) RETURNS pglimit.counters
@@ -1480,9 +1825,11 @@ RETURN CASE t.algorithm
     WHEN 'fixed'        THEN pglimit.fixed_charged(c, t, p_cost, p_at)
     WHEN 'rolling'      THEN pglimit.rolling_charged(c, t, p_cost, p_at)
     WHEN 'token_bucket' THEN pglimit.bucket_charged(c, t, p_cost, p_at)
-    WHEN 'concurrent'   THEN pglimit.concurrent_charged(c, t, p_cost, p_at) END;
+    WHEN 'concurrent'   THEN pglimit.concurrent_charged(c, t, p_cost, p_at)
+    WHEN 'quota'        THEN pglimit.quota_charged(c, t, p_cost) END;
 
 -- The counter after it gives back p_amount of a payment, as far as that still counts.
+-- A quota also has its record to correct, so quota_settled takes its place.
 CREATE FUNCTION pglimit.refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
@@ -1492,17 +1839,22 @@ RETURN CASE t.algorithm
     WHEN 'token_bucket' THEN pglimit.bucket_refunded(c, t, r, p_amount, p_at)
     WHEN 'concurrent'   THEN pglimit.concurrent_refunded(c, t, p_at) END;
 
--- When what remains next rises. With nothing to wait for, that is one window away.
+-- The time that a decision gives when there is nothing to wait for.
+CREATE FUNCTION pglimit.window_away(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm WHEN 'quota' THEN pglimit.fixed_falls_to(c) ELSE p_at + t.span END;
+
+-- When what remains next rises.
 CREATE FUNCTION pglimit.resets_at(c pglimit.counters, t pglimit.terms, p_used bigint, p_at timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN CASE WHEN p_used = 0 THEN p_at + t.span
+RETURN CASE WHEN p_used = 0 THEN pglimit.window_away(c, t, p_at)
             ELSE pglimit.falls_to(c, t, greatest(least(p_used, t.capacity) - 1, 0), p_at) END;
 
 -- The terms of the counter's last request, as far as the row keeps them.
 CREATE FUNCTION pglimit.stored_terms(c pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
 RETURN ROW(split_part(c.meter, '/', 3), c.span, NULL, c.max_requests, coalesce(c.capacity, c.max_requests),
-           c.workspace, c.plan_limit, NULL)::pglimit.terms;
+           c.workspace, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
 
 -- Whether the counter's window is over and it holds nothing, as a blank one would.
 CREATE FUNCTION pglimit.is_expired(c pglimit.counters, p_at timestamptz) RETURNS boolean
@@ -1533,7 +1885,7 @@ RETURN CASE WHEN pglimit.burst_is_closed(burst, t.span, p_at) THEN 0
 -- A burst belongs to no one key, so its row keeps no limit and no workspace.
 CREATE FUNCTION pglimit.burst_terms(burst pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
-RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL)::pglimit.terms;
+RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL)::pglimit.terms;
 
 -- The positions, in order, of the bursts whose keys could run out in this batch.
 -- Leaving the others unlocked keeps a workspace's keys out of each other's way.
@@ -1680,6 +2032,7 @@ DO $migration$ BEGIN EXECUTE $file$
 --   over   neither does
 --   never  the cost is above the capacity
 --   busy   someone else has locked one of the request's counters, so nothing is decided
+--   zone   this server does not know the request's time zone, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
@@ -1690,6 +2043,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_keys text[], p_meter_of integer[], p_bursts integer,
     -- for each item; a burst of 0 is none
     p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
+    p_zones text[], p_anchors timestamptz[],
     -- for each request, its last item
     p_ends integer[])
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[],
@@ -1714,6 +2068,8 @@ DECLARE
     v_used     bigint[];
     v_busy     integer; -- the position of a counter that was skipped
     v_admitted boolean;
+    v_bad_zone boolean;
+    v_served   pglimit.quota_delta[];
     t          pglimit.terms;
     c          pglimit.counters;
     burst      pglimit.counters;
@@ -1729,9 +2085,9 @@ BEGIN
     v_terms    := ARRAY(
         SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
                    pglimit.capacity(p_algorithms[its.m], l.max_requests, p_limits[its.m], p_capacities[its.m]),
-                   d.workspace, d.plan_limit, d.holder)::pglimit.terms
-        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders))
-             AS d (counter, workspace, plan_limit, holder),
+                   d.workspace, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
+        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
+             AS d (counter, workspace, plan_limit, holder, zone, anchor),
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
              pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
@@ -1750,11 +2106,16 @@ BEGIN
         -- Judge. Only a shadow may say "over" or "never" of an admitted request.
         v_busy     := NULL;
         v_admitted := true;
+        v_bad_zone := false;
         FOR i IN v_first .. v_last LOOP
             k := p_counter_of[i];
             c := v_counters[k];
             t := v_terms[i];
-            IF c.newest_at > decided_at THEN
+            IF t.algorithm = 'quota' AND c.key IS NOT NULL THEN
+                v_bad_zone := NOT pglimit.is_zone(t.zone);
+                EXIT WHEN v_bad_zone;
+                c := pglimit.quota_opened(c, t, decided_at);
+            ELSIF c.newest_at > decided_at THEN
                 c := pglimit.rewound(c, decided_at);
                 v_counters[k] := c;
                 v_changed[k]  := true;
@@ -1788,8 +2149,8 @@ BEGIN
 
         FOR i IN v_first .. v_last LOOP
             item := i;
-            IF v_busy IS NOT NULL THEN
-                verdict := 'busy';
+            IF v_busy IS NOT NULL OR v_bad_zone THEN
+                verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
                 locker  := pglimit.locker(p_keys[v_busy], p_meters[p_meter_of[v_busy]]);
                 RETURN NEXT;
                 CONTINUE;
@@ -1799,8 +2160,17 @@ BEGIN
             t       := v_terms[i];
             verdict := v_verdicts[i];
 
-            -- Spend.
-            IF verdict = 'fits' AND v_admitted AND p_mode <> 'peek' AND p_costs[i] > 0 THEN
+            -- Spend. A quota counts all that is served, even as a shadow past its limit.
+            IF t.algorithm = 'quota' THEN
+                c := pglimit.quota_opened(c, t, decided_at);
+                IF v_admitted AND p_mode <> 'peek' THEN
+                    c             := pglimit.quota_charged(c, t, p_costs[i]);
+                    v_served      := array_append(v_served, pglimit.delta_of(c, p_costs[i], p_costs[i]));
+                    v_counters[k] := c;
+                    v_changed[k]  := true;
+                    v_used[i]     := c.count;
+                END IF;
+            ELSIF verdict = 'fits' AND v_admitted AND p_mode <> 'peek' AND p_costs[i] > 0 THEN
                 c             := pglimit.charged(c, t, p_costs[i], decided_at);
                 v_counters[k] := c;
                 v_changed[k]  := true;
@@ -1813,13 +2183,14 @@ BEGIN
             generation  := c.generation;
             total       := c.total;
             spilled     := NOT pglimit.is_in_place(c.revision);
-            state       := CASE WHEN NOT v_admitted OR verdict <> 'fits' OR pglimit.is_half_spent(v_used[i], t.capacity)
+            state       := CASE WHEN NOT v_admitted OR verdict <> 'fits' OR t.algorithm = 'quota'
+                                     OR pglimit.is_half_spent(v_used[i], t.capacity)
                                 THEN pglimit.packed(c) END;
             burst_state := NULL;
             IF verdict = 'fits' OR (verdict = 'burst' AND v_admitted) THEN
                 resets_at := pglimit.resets_at(c, t, v_used[i], decided_at);
             ELSIF verdict = 'never' THEN
-                resets_at := decided_at + t.span;
+                resets_at := pglimit.window_away(c, t, decided_at);
             ELSE
                 resets_at := pglimit.falls_to(c, t, t.capacity - greatest(p_costs[i], 1), decided_at);
             END IF;
@@ -1847,6 +2218,9 @@ BEGIN
     IF p_mode <> 'peek' AND true = ANY (v_changed) THEN
         PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
     END IF;
+    IF v_served IS NOT NULL THEN
+        PERFORM pglimit.record_usage(v_served);
+    END IF;
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -1856,11 +2230,6 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- Changes to counters that are never refused: settling a reservation, renewing its
 -- places, and Limiter.Reset. The arrays work as in decide_v2.
-
--- Settling adds nothing to a count of a thousand times the highest limit, so that it cannot overflow.
-CREATE FUNCTION pglimit.highest_count() RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN 1e18::bigint;
 
 -- The counter after a reservation's true cost has replaced its estimate.
 CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
@@ -1875,7 +2244,7 @@ BEGIN
     RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
 END $$;
 
--- The fast path for settling. It leaves out a counter that is missing or has spilled.
+-- The fast path for settling any algorithm but a quota. It leaves out a counter that is missing or has spilled.
 CREATE FUNCTION pglimit.settle_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
@@ -1924,7 +2293,7 @@ BEGIN
                    (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
-                          d.workspace, d.plan_limit, p_holders[d.i]),
+                          d.workspace, d.plan_limit, p_holders[d.i], NULL, NULL),
                       ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
@@ -1940,15 +2309,16 @@ END $$;
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If its request was skipped because
 -- of a lock, the row has a locker. A skipped reset is queued instead.
+-- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter, with the bursts last
     p_keys text[], p_meter_of integer[],
     -- for each item; its burst is 0 unless that paid
     p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
-    p_costs bigint[], p_holders bigint[],
+    p_costs bigint[], p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
     p_ends integer[])
@@ -1969,7 +2339,16 @@ DECLARE
     c          pglimit.counters;
     k          integer; -- the position of c
     m          integer;
+    v_quota    record;
+    v_deltas   pglimit.quota_delta[];
 BEGIN
+    IF p_write_id IS NOT NULL THEN
+        INSERT INTO pglimit.late_writes VALUES (p_write_id, pglimit.clock()) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+    END IF;
+
     decided_at := pglimit.clock();
     version    := v_call.version;
     suspended  := v_call.suspended;
@@ -1999,7 +2378,7 @@ BEGIN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
-                         p_workspaces[i], p_plan_limits[i], p_holders[i]);
+                         p_workspaces[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
                 r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
@@ -2012,16 +2391,23 @@ BEGIN
                 END IF;
 
                 c := v_counters[k];
-                CASE p_actions[i]
-                WHEN 'settle' THEN c := pglimit.settled(c, t, r, p_costs[i], decided_at);
-                WHEN 'renew'  THEN c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
-                WHEN 'reset'  THEN c := pglimit.cleared(c);
-                END CASE;
+                IF p_actions[i] = 'reset' THEN
+                    c := pglimit.reset_counter(c, true, decided_at);
+                ELSIF p_actions[i] = 'renew' THEN
+                    c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
+                ELSIF t.algorithm = 'quota' THEN
+                    v_quota  := pglimit.quota_settled(c, t, r, p_costs[i], decided_at);
+                    c        := v_quota.counter;
+                    v_deltas := array_append(v_deltas, v_quota.delta);
+                ELSE
+                    c := pglimit.settled(c, t, r, p_costs[i], decided_at);
+                END IF;
                 v_counters[k] := c;
                 v_changed[k]  := true;
 
                 c     := v_counters[p_counter_of[i]];
-                state := CASE WHEN c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i]) THEN pglimit.packed(c) END;
+                state := CASE WHEN t.algorithm = 'quota' OR c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i])
+                              THEN pglimit.packed(c) END;
             END IF;
             RETURN NEXT;
         END LOOP;
@@ -2029,6 +2415,9 @@ BEGIN
     END LOOP;
 
     PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+    IF v_deltas IS NOT NULL THEN
+        PERFORM pglimit.record_usage(v_deltas);
+    END IF;
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -2056,17 +2445,20 @@ DECLARE
 BEGIN
     BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
-            v_meters := ARRAY['probe/key/' || v_algorithm || '/60/'];
+            v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
             CASE v_algorithm
             WHEN 'fixed' THEN
-                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
                                                v_keys, '{1}', NULL, NULL, '{1}');
             WHEN 'rolling' THEN
-                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
                                                  v_keys, '{1}', NULL, NULL, '{1}');
             WHEN 'token_bucket' THEN
-                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}', NULL,
+                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}', NULL,
                                                       v_keys, '{1}', NULL, NULL, '{1}');
+            WHEN 'quota' THEN
+                PERFORM pglimit.spend_quota_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
+                                               v_keys, '{1}', NULL, NULL, '{1}');
             ELSE
                 NULL;
             END CASE;
@@ -2074,15 +2466,15 @@ BEGIN
             -- The first request is admitted, and the second denied.
             PERFORM pglimit.decide_v2(
                 p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_mode => 'wait',
-                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{1 minute}', p_limits => '{2}',
+                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}',
                 p_keys => v_keys, p_meter_of => '{1}', p_bursts => 0,
                 p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plan_limits => NULL, p_costs => '{1,2}',
-                p_holders => '{1,2}', p_ends => '{1,2}');
+                p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_ends => '{1,2}');
         END LOOP;
 
         -- What a spilled counter runs.
-        c          := pglimit.blank_counter(v_keys[1], v_meters[1], '1 minute');
+        c          := pglimit.blank_counter(v_keys[1], v_meters[1], '24 hours');
         c.revision := 101;
         PERFORM pglimit.read_spilled(c, '3', 3), pglimit.append_spilled(ARRAY[c], '{t}'), pglimit.measure_horizon();
         RAISE SQLSTATE 'PGL01';
@@ -2123,7 +2515,12 @@ BEGIN
           UNION ALL
           SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.workspace = v_subject.workspace AND c.per = 'key'
           UNION ALL
-          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key') AS c
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key'
+          UNION
+          -- A quota's period is open even if its counter is gone.
+          SELECT q.key, q.meter, m.policy FROM pglimit.quota_periods q, pglimit.parse_meter(q.meter) AS m
+          WHERE (q.key = v_subject.key AND m.per = 'key' OR q.workspace = v_subject.workspace) AND q.period_end > pglimit.clock()
+            AND (SELECT true FROM pglimit.resets r WHERE (r.key, r.meter) = (q.key, q.meter) LIMIT 1) IS NULL) AS c
     WHERE v_policy IS NULL OR c.policy = v_policy;
 
     IF v_keys IS NULL THEN
@@ -2150,6 +2547,16 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
+-- The counter after a reset. With p_store, a quota's record shows it too.
+CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN pglimit.quota_reset(c, p_store, p_at);
+    END IF;
+    RETURN pglimit.cleared(c);
+END $$;
+
 -- The counters after their pending resets. With p_store they are locked, and the resets are carried out.
 CREATE FUNCTION pglimit.apply_resets(p_counters pglimit.counters[], p_store boolean, p_horizon bigint) RETURNS pglimit.counters[]
 LANGUAGE plpgsql
@@ -2165,7 +2572,7 @@ BEGIN
         FROM unnest(p_counters) WITH ORDINALITY AS c,
              LATERAL (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter) OFFSET 0) AS r
     LOOP
-        p_counters[v_reset.n] := pglimit.cleared(p_counters[v_reset.n]);
+        p_counters[v_reset.n] := pglimit.reset_counter(p_counters[v_reset.n], p_store, pglimit.clock());
         v_cleared[v_reset.n]  := true;
         v_ids                 := array_append(v_ids, v_reset.id);
     END LOOP;
@@ -2179,16 +2586,28 @@ END $$;
 
 -- Carries out a batch of the resets after p_after, and returns the last id that it saw,
 -- or NULL at the end. It waits for no lock: the reset of a counter that is in use stays.
-CREATE FUNCTION pglimit.sweep_resets(p_after bigint) RETURNS bigint
+CREATE FUNCTION pglimit.sweep_resets(p_after bigint, p_horizon bigint) RETURNS bigint
 LANGUAGE plpgsql
 SET enable_hashjoin = off
 SET enable_mergejoin = off AS $$
 DECLARE
     v_resets pglimit.resets[] := ARRAY(SELECT r FROM pglimit.resets r WHERE r.id > p_after ORDER BY r.id LIMIT 200 FOR UPDATE SKIP LOCKED);
+    v_quotas pglimit.counters[];
+    v_last   bigint;
 BEGIN
     IF v_resets = '{}' THEN
         RETURN NULL;
     END IF;
+    v_last := (v_resets[cardinality(v_resets)]).id;
+
+    -- Deleting a quota's counter would not reset it, so those are taken as a decision takes them.
+    v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
+                      FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
+    IF v_quotas <> '{}' THEN
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true));
+        v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
+    END IF;
+
     DELETE FROM pglimit.counters
     WHERE ctid = ANY (ARRAY(
         SELECT c.ctid FROM unnest(v_resets) AS r,
@@ -2197,7 +2616,7 @@ BEGIN
     WHERE id = ANY (ARRAY(
         SELECT r.id FROM unnest(v_resets) AS r
         WHERE (SELECT true FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) IS NULL));
-    RETURN (v_resets[cardinality(v_resets)]).id;
+    RETURN v_last;
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -2288,11 +2707,49 @@ BEGIN
     RETURN CASE WHEN v_next < pglimit.pages('pglimit.counter_versions') THEN v_next END;
 END $$;
 
+-- Moves additions into their periods' rows, apart from rows that are in use. Those of a
+-- period that the owner has deleted go too.
+CREATE FUNCTION pglimit.sweep_additions(p_page bigint, p_horizon bigint) RETURNS bigint
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_next bigint := p_page + 16;
+    v_from tid    := pglimit.page_start(p_page);
+    v_to   tid    := pglimit.page_start(v_next);
+    v_rows tid[];
+BEGIN
+    v_rows := ARRAY(
+        SELECT unnest(a.rows)
+        FROM (SELECT key, meter, period_start, array_agg(ctid) AS rows FROM pglimit.quota_additions
+              WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon)
+              GROUP BY 1, 2, 3) AS a
+        WHERE coalesce(
+            (SELECT true FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start)
+             FOR NO KEY UPDATE SKIP LOCKED),
+            (SELECT false FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start)),
+            true));
+
+    IF v_rows <> '{}' THEN
+        WITH moved AS (
+            DELETE FROM pglimit.quota_additions WHERE ctid = ANY (v_rows) RETURNING *
+        )
+        UPDATE pglimit.quota_periods q
+        SET used = pglimit.sum_of(q.used, a.used), counted = pglimit.sum_of(q.counted, a.counted)
+        FROM (SELECT key, meter, period_start, sum(used) AS used, sum(counted) AS counted FROM moved GROUP BY 1, 2, 3) AS a
+        WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start);
+    END IF;
+    RETURN CASE WHEN v_next < pglimit.pages('pglimit.quota_additions') THEN v_next END;
+END $$;
+
+-- Deletes the denials, and the IDs of late writes, that are over 14 days old.
 CREATE FUNCTION pglimit.sweep_denials() RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     v_before timestamptz := pglimit.clock() - interval '336 hours';
 BEGIN
+    DELETE FROM pglimit.late_writes
+    WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.late_writes WHERE id > 0 AND written_at < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     DELETE FROM pglimit.denials
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.denials WHERE minute < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     RETURN CASE WHEN FOUND THEN 0 END;
@@ -2309,7 +2766,7 @@ SET enable_sort = off
 SET jit = off
 SET lock_timeout = '10ms' AS $$
 DECLARE
-    v_stages  text[] := '{start,resets,counters,versions,denials,done}';
+    v_stages  text[] := '{start,resets,counters,versions,additions,denials,done}';
     v_now     bigint := pglimit.micros(clock_timestamp());
     v_horizon bigint := coalesce(pg_sequence_last_value('pglimit.horizon'), 0);
 BEGIN
@@ -2324,11 +2781,12 @@ BEGIN
             RETURN;
         END IF;
         PERFORM pglimit.measure_horizon();
-        pages := pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.counter_versions');
-    WHEN 'resets'   THEN next_position := pglimit.sweep_resets(p_position);
-    WHEN 'counters' THEN next_position := pglimit.sweep_counters(p_position, v_horizon);
-    WHEN 'versions' THEN next_position := pglimit.sweep_versions(p_position, v_horizon);
-    WHEN 'denials'  THEN next_position := pglimit.sweep_denials();
+        pages := pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.counter_versions') + pglimit.pages('pglimit.quota_additions');
+    WHEN 'resets'    THEN next_position := pglimit.sweep_resets(p_position, v_horizon);
+    WHEN 'counters'  THEN next_position := pglimit.sweep_counters(p_position, v_horizon);
+    WHEN 'versions'  THEN next_position := pglimit.sweep_versions(p_position, v_horizon);
+    WHEN 'additions' THEN next_position := pglimit.sweep_additions(p_position, v_horizon);
+    WHEN 'denials'   THEN next_position := pglimit.sweep_denials();
     END CASE;
 
     PERFORM setval('pglimit.swept_at', v_now);
@@ -2837,7 +3295,9 @@ DO $migration$ BEGIN EXECUTE $file$
 -- Counters as the next decision finds them: not expired, rewound if the clock has
 -- stepped back, and with no reset pending.
 CREATE VIEW pglimit.live_counters AS
-SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app, m.window_seconds, clock.now,
+SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app,
+       CASE m.algorithm WHEN 'quota' THEN (pglimit.span_micros((c.counter).span) / 1000000)::integer ELSE m.window_seconds END AS window_seconds,
+       clock.now,
        CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
 FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
 WHERE NOT pglimit.is_expired(c.counter, clock.now)
@@ -2895,6 +3355,39 @@ COMMENT ON COLUMN pglimit.usage.window_seconds  IS 'The length of the window.';
 COMMENT ON COLUMN pglimit.usage.source          IS 'Where the limit comes from: key override, workspace override, plan or policy.';
 COMMENT ON COLUMN pglimit.usage.override_id     IS 'The id in overrides, if the limit comes from there.';
 COMMENT ON COLUMN pglimit.usage.enforced        IS 'False while the policy is a shadow or suspended, and so denies nothing.';
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- quota_usage.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- What quotas have served, for invoices.
+
+-- The union, unlike a CASE, lets a search by key use an index.
+CREATE VIEW pglimit.quota_usage AS
+SELECT q.key, q.workspace, m.policy, m.app, q.period_start, q.period_end, q.used,
+       CASE WHEN q.period_end > clock.now THEN l.max_requests ELSE q.max_requests END AS max_requests
+FROM pglimit.clock() AS clock (now)
+CROSS JOIN (
+    SELECT key, meter, workspace, period_start, period_end, plan_limit, max_requests, used
+    FROM pglimit.quota_totals WHERE split_part(meter, '/', 2) = 'key'
+    UNION ALL
+    SELECT NULL, meter, workspace, period_start, period_end, plan_limit, max_requests, used
+    FROM pglimit.quota_totals WHERE split_part(meter, '/', 2) = 'workspace'
+) AS q
+CROSS JOIN pglimit.parse_meter(q.meter) AS m
+LEFT JOIN pglimit.policies p ON p.name = m.policy
+CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
+
+COMMENT ON VIEW   pglimit.quota_usage              IS 'One row for each subject and period in which a quota has admitted a request.';
+COMMENT ON COLUMN pglimit.quota_usage.key          IS 'The API key''s ID, or NULL where a whole workspace is counted together.';
+COMMENT ON COLUMN pglimit.quota_usage.workspace    IS 'The workspace, as of the period''s last request.';
+COMMENT ON COLUMN pglimit.quota_usage.policy       IS 'A name from pglimit.policies.';
+COMMENT ON COLUMN pglimit.quota_usage.app          IS 'The app, if the policy counts each by itself.';
+COMMENT ON COLUMN pglimit.quota_usage.period_start IS 'The first moment of the period.';
+COMMENT ON COLUMN pglimit.quota_usage.period_end   IS 'The first moment after it.';
+COMMENT ON COLUMN pglimit.quota_usage.used         IS 'The cost of all that was served, also past the limit. A reset leaves it as it is.';
+COMMENT ON COLUMN pglimit.quota_usage.max_requests IS 'The limit in force or, once the period has ended, that of its last request.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -3498,7 +3991,7 @@ DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
     PERFORM pglimit.grant_schema(v_role);
-    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.denials, pglimit.override_history TO %s', v_role);
+    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
     EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.clear_limit, '
@@ -3741,6 +4234,7 @@ BEGIN
     DROP FUNCTION pglimit.limits_for;
     DROP FUNCTION pglimit.current_limit;
     DROP FUNCTION pglimit.last_workspace;
+    DROP VIEW pglimit.quota_usage;
     DROP VIEW pglimit.usage;
     DROP FUNCTION pglimit.counter_usage;
     DROP VIEW pglimit.live_counters;
@@ -3774,6 +4268,7 @@ BEGIN
     DROP FUNCTION pglimit.number_change;
     DROP FUNCTION pglimit.sweep_v2;
     DROP FUNCTION pglimit.sweep_denials;
+    DROP FUNCTION pglimit.sweep_additions;
     DROP FUNCTION pglimit.sweep_versions;
     DROP FUNCTION pglimit.sweep_counters;
     DROP FUNCTION pglimit.pages;
@@ -3781,6 +4276,7 @@ BEGIN
     DROP FUNCTION pglimit.log_denials_v2;
     DROP FUNCTION pglimit.sweep_resets;
     DROP FUNCTION pglimit.apply_resets;
+    DROP FUNCTION pglimit.reset_counter;
     DROP TRIGGER announce ON pglimit.resets;
     DROP FUNCTION pglimit.announce_resets;
     DROP FUNCTION pglimit.reset_usage;
@@ -3788,7 +4284,6 @@ BEGIN
     DROP FUNCTION pglimit.adjust_v2;
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;
-    DROP FUNCTION pglimit.highest_count;
     DROP FUNCTION pglimit.decide_v2;
     DROP FUNCTION pglimit.write_counters;
     DROP FUNCTION pglimit.take_counters;
@@ -3803,12 +4298,30 @@ BEGIN
     DROP FUNCTION pglimit.is_expired;
     DROP FUNCTION pglimit.stored_terms;
     DROP FUNCTION pglimit.resets_at;
+    DROP FUNCTION pglimit.window_away;
     DROP FUNCTION pglimit.refunded;
     DROP FUNCTION pglimit.charged;
     DROP FUNCTION pglimit.falls_to;
     DROP FUNCTION pglimit.used;
     DROP FUNCTION pglimit.used_by_algorithm;
     DROP FUNCTION pglimit.capacity;
+    DROP FUNCTION pglimit.spend_quota_v2;
+    DROP FUNCTION pglimit.quota_reset;
+    DROP FUNCTION pglimit.quota_settled;
+    DROP FUNCTION pglimit.recorded_period;
+    DROP FUNCTION pglimit.quota_charged;
+    DROP FUNCTION pglimit.quota_opened;
+    DROP FUNCTION pglimit.in_period;
+    DROP FUNCTION pglimit.quota_reloaded;
+    DROP FUNCTION pglimit.flush_v2;
+    DROP VIEW pglimit.quota_totals;
+    DROP FUNCTION pglimit.record_usage;
+    DROP FUNCTION pglimit.sum_of;
+    DROP FUNCTION pglimit.delta_of;
+    DROP TYPE pglimit.quota_delta;
+    DROP FUNCTION pglimit.new_period;
+    DROP FUNCTION pglimit.boundary;
+    DROP FUNCTION pglimit.is_zone;
     DROP FUNCTION pglimit.concurrent_refunded;
     DROP FUNCTION pglimit.concurrent_charged;
     DROP FUNCTION pglimit.concurrent_falls_to;
@@ -3867,10 +4380,12 @@ BEGIN
     DROP FUNCTION pglimit.packed;
     DROP FUNCTION pglimit.rewound;
     DROP FUNCTION pglimit.wrapped;
+    DROP FUNCTION pglimit.highest_count;
     DROP FUNCTION pglimit.with_state;
     DROP FUNCTION pglimit.cleared;
     DROP FUNCTION pglimit.blank_counter;
     DROP FUNCTION pglimit.new_generation;
+    DROP FUNCTION pglimit.is_quota;
     DROP FUNCTION pglimit.parse_meter;
     DROP TYPE pglimit.receipt;
     DROP TYPE pglimit.terms;
@@ -3916,10 +4431,18 @@ ALTER TABLE pglimit.policies
     ADD CONSTRAINT policies_algorithm_check CHECK (algorithm IN ('fixed', 'rolling')),
     RESET (vacuum_truncate);
 COMMENT ON TABLE  pglimit.policies           IS 'The limits that the code declares, as of the instance that started last. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.window_seconds IS 'The length of the window.';
 COMMENT ON COLUMN pglimit.policies.algorithm IS 'fixed: the window opens on the first request. rolling: any span of that length counts.';
 
-DROP TABLE pglimit.quota_periods;
-DROP SEQUENCE pglimit.horizon, pglimit.swept_at;
+-- The released schema has no place for billing records, and they must not vanish unasked.
+DO $$
+BEGIN
+    IF EXISTS (SELECT FROM pglimit.quota_periods) THEN
+        RAISE 'going down would delete the record of quota usage. Save the view pglimit.quota_usage, run TRUNCATE pglimit.quota_periods, and go down again';
+    END IF;
+END $$;
+DROP TABLE pglimit.quota_periods, pglimit.quota_additions, pglimit.late_writes;
+DROP SEQUENCE pglimit.flushed, pglimit.horizon, pglimit.swept_at;
 DROP INDEX pglimit.resets_of_counter, pglimit.counters_of_workspace;
 
 UPDATE pglimit.counters c

@@ -14,7 +14,7 @@ func TestRolesHaveOnlyTheirOwnPrivileges(t *testing.T) {
 		WHERE pronamespace = 'pglimit'::regnamespace AND has_function_privilege($1, oid, 'EXECUTE')`
 
 	d.shows("denials:SELECT override_history:SELECT overrides:DELETE overrides:INSERT overrides:SELECT overrides:UPDATE "+
-		"policies:SELECT usage:SELECT", tables, d.support.Name)
+		"policies:SELECT quota_usage:SELECT usage:SELECT", tables, d.support.Name)
 	d.shows("clear_limit limits_for load_overrides reset_usage set_limit undo", functions+" AND prosecdef", d.support.Name)
 	d.run(`UPDATE pglimit.policies SET suspended = true`)
 	d.refuses("permission denied", `UPDATE pglimit.policies SET max_requests = 1`)

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/pglimit/pglimit/internal/backlog"
 	"github.com/pglimit/pglimit/internal/batch"
 	"github.com/pglimit/pglimit/internal/core"
 )
@@ -26,6 +27,7 @@ type backend interface {
 // no cache, and with no goroutine it works inside and outside a testing/synctest bubble alike.
 type inProcess struct {
 	database core.Database
+	backlog  *backlog.Backlog
 	learn    func(*core.Request, *core.Outcome)
 
 	mu     sync.Mutex // keeps what is learned in the order of the decisions
@@ -35,6 +37,10 @@ type inProcess struct {
 func (b *inProcess) do(_ context.Context, j *batch.Job) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	for id, late := b.backlog.Next(); len(late) > 0 && !b.database.Down(); id, late = b.backlog.Next() {
+		b.database.Decide(late, func(int, *core.Outcome) {})
+		b.backlog.Written(id)
+	}
 	b.database.Decide([]*core.Request{&j.Request}, func(_ int, o *core.Outcome) { j.Outcome.Set(o) })
 	if j.Outcome.Err != nil {
 		b.failed.Add(1)

@@ -27,7 +27,7 @@ type Decision struct {
 	// holds. It is never negative.
 	Remaining int
 
-	// Window is the policy's window.
+	// Window is the policy's window, or the length of a quota's open period.
 	Window time.Duration
 
 	// Reset is when Remaining next rises or, on a denial, when the wait ends.
@@ -43,7 +43,8 @@ type Decision struct {
 	RetryAfter time.Duration
 
 	// NeverFits marks a denial that waiting cannot cure, because the cost is
-	// above the limit, or a bucket's capacity. RetryAfter is then the whole window.
+	// above the limit, or a bucket's capacity. RetryAfter is then the whole window, or
+	// the rest of a quota's period.
 	NeverFits bool
 
 	// Burst reports that the workspace's burst paid for the request. Remaining
@@ -71,6 +72,9 @@ type State struct {
 func (l *Limiter) describe(d *Decision, it *core.Item, result *core.Result, o *core.Outcome) {
 	d.Policy, d.Limit, d.Remaining, d.Window = l.policyOf(it).Name, toInt(result.Limit), toInt(result.Remaining), it.Policy.Window
 	d.Reset, d.ResetAfter = result.Reset.UTC(), result.Reset.Sub(o.At)
+	if it.IsQuota() {
+		d.Window = result.State.Span
+	}
 	if result.Verdict == core.FromBurst && o.Admitted {
 		d.Burst, d.BurstRemaining, d.Remaining = true, d.Remaining, 0
 	}

@@ -10,6 +10,6 @@
 // has just been denied is answered from memory. When the database fails, a
 // [FailureMode] decides, and no request waits longer than [Config.Timeout].
 //
-// The limiter does not keep billing quotas: a window is at most a day long, and
-// a crash of the database may forget the last moment's counts.
+// Bill only from a [Quota]. Under the other algorithms, a crash of the database may
+// forget the last moment's counts.
 package pglimit

@@ -41,7 +41,7 @@ type Effect struct {
 func NewBatcher(l *Limiter) *Batcher {
 	b := &Batcher{postgres: l.postgres(), plug: batch.NewJob(), plugged: make(chan struct{})}
 	b.plug.Request.Items = []core.Item{{Counter: core.Counter{Policy: l.policies[0].core}}}
-	config := l.queueConfig(b.postgres)
+	config := l.queueConfig(b.postgres, false)
 	newDecider := config.NewDecider
 	config.NewDecider = func() core.Decider { return watchedDecider{b, newDecider()} }
 	b.queue.Close()

@@ -20,7 +20,7 @@ func (l *Limiter) failsLocally(it *core.Item) bool { return l.policyOf(it).Failu
 
 // only returns the request with those of its items that are to be kept.
 func only(r *core.Request, keep func(*core.Item) bool) *core.Request {
-	part := &core.Request{Op: r.Op, Key: r.Key, Workspace: r.Workspace, Holder: r.Holder}
+	part := &core.Request{Op: r.Op, Key: r.Key, Workspace: r.Workspace, Holder: r.Holder, Calendar: r.Calendar}
 	for i := range r.Items {
 		if keep(&r.Items[i]) {
 			part.Items = append(part.Items, r.Items[i])

@@ -10,6 +10,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pglimit/pglimit/internal/backlog"
 	"github.com/pglimit/pglimit/internal/batch"
 	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/denials"
@@ -35,7 +36,7 @@ var (
 // would, by the database's clock. That holds for every decision not marked
 // [Decision.Degraded], with two exceptions: a denial may outlive a reset, a raised
 // limit or another instance's refund by 500 ms, and a crash or failover of the
-// database may forget the last moment's counts.
+// database may forget the last moment's counts, apart from a [Quota]'s.
 type Limiter struct {
 	config   Config
 	policies []*policy
@@ -46,6 +47,7 @@ type Limiter struct {
 	fallback *memory.Store
 	jobs     sync.Pool
 	waiters  waiters
+	billing  billing
 
 	denials            denials.Log
 	latency, batchSize *histogram
@@ -78,6 +80,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 		clock:     env.Clock,
 		latency:   newHistogram(latencyBounds),
 		batchSize: newHistogram(batchBounds),
+		billing:   billing{backlog: backlog.New()},
 		closing:   make(chan struct{}),
 	}
 	l.fallback = memory.NewStore(maxFallbackCounters, func() core.Time { return l.backend.now() })
@@ -87,7 +90,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 	}
 
 	if env.Database != nil {
-		l.backend = &inProcess{database: env.Database, learn: l.learn}
+		l.backend = &inProcess{database: env.Database, learn: l.learn, backlog: l.billing.backlog}
 		return l, nil
 	}
 	backend, err := l.openPostgres(ctx, pool.Config(), env)
@@ -102,7 +105,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 // within [Config.Timeout]. A denial is no error.
 //
 // The error wraps [ErrInvalidRequest] or [ErrUnavailable], or is ctx's own. A
-// request whose context ends after it was sent may still be counted.
+// request whose context ends after it was sent may still be counted, but a [Quota] gives it back.
 func (l *Limiter) Allow(ctx context.Context, r Request) (d Decision, err error) {
 	j, err := l.newJob(core.Allow, &r)
 	if err != nil {
@@ -196,8 +199,12 @@ func (l *Limiter) send(ctx context.Context, j *batch.Job) error {
 	if err := l.backend.do(ctx, j); err != nil {
 		return err
 	}
-	if cause := j.Outcome.Err; cause != nil && errors.Is(cause, core.ErrClosed) {
+	switch cause := j.Outcome.Err; {
+	case cause == nil:
+	case errors.Is(cause, core.ErrClosed):
 		return unavailable(cause)
+	case errors.Is(cause, core.ErrUnknownZone):
+		return invalid("Zone is %q, which the database server does not know", j.Request.Calendar.Zone)
 	}
 	return nil
 }
@@ -205,9 +212,18 @@ func (l *Limiter) send(ctx context.Context, j *batch.Job) error {
 // decide sees a job to its decision, from the database or else by the failure modes. It
 // returns the position of the item that binds or refuses.
 func (l *Limiter) decide(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, err error) {
+	if j.Request.Durable() {
+		binding, _, err = l.decideAndBill(ctx, j, r, d)
+		return binding, err
+	}
 	if err := l.send(ctx, j); err != nil {
 		return -1, err
 	}
+	return l.decideFrom(j, r, d)
+}
+
+// decideFrom is decide for a job that has its outcome.
+func (l *Limiter) decideFrom(j *batch.Job, r *Request, d *Decision) (binding int, err error) {
 	if cause := j.Outcome.Err; cause != nil {
 		d.Degraded = true
 		if refusing := l.refusing(&j.Request); refusing >= 0 {

@@ -36,8 +36,11 @@ type Policy struct {
 	// [Request.Limits] and overrides replace it.
 	Limit int
 
-	// Window is a whole number of seconds, from 1 s to 24 h.
+	// Window is a whole number of seconds, from 1 s to 24 h. A [Quota] has none.
 	Window time.Duration
+
+	// Period is what a [Quota] has in place of a window.
+	Period Period
 
 	// Algorithm is [Fixed] unless set.
 	Algorithm Algorithm
@@ -89,9 +92,28 @@ const (
 	// Concurrent limits work in progress, through [Limiter.Reserve]. Each reservation holds
 	// a place until it ends. The places of an instance that dies end within one window.
 	Concurrent
+
+	// Quota counts by the calendar: each [Policy.Period], in [Request.Zone] or from
+	// [Request.Anchor]. A request that it admits is on disk before it is served, and each
+	// period's total is kept in the view pglimit.quota_usage.
+	Quota
 )
 
-var algorithms = [...]core.Algorithm{Fixed: core.Fixed, Rolling: core.Rolling, TokenBucket: core.TokenBucket, Concurrent: core.Concurrent}
+// A Period is the length of a [Quota].
+type Period uint8
+
+// Without an anchor, a period starts at midnight: of each day, of a Monday, or of a month's first day.
+const (
+	Day Period = iota + 1
+	Week
+	Month
+)
+
+var periods = [...]time.Duration{Day: core.Day, Week: core.Week, Month: core.Month}
+
+var algorithms = [...]core.Algorithm{
+	Fixed: core.Fixed, Rolling: core.Rolling, TokenBucket: core.TokenBucket, Concurrent: core.Concurrent, Quota: core.Quota,
+}
 
 // A Scope says whose requests share a counter.
 type Scope uint8
@@ -142,11 +164,9 @@ func (p Policy) validate() error {
 	case !policyName.MatchString(p.Name):
 		return fmt.Errorf("field Name is %q, must be %s", p.Name, nameRule)
 	case int(p.Algorithm) >= len(algorithms):
-		return fmt.Errorf("field Algorithm is %d, must be Fixed, Rolling, TokenBucket or Concurrent", p.Algorithm)
+		return fmt.Errorf("field Algorithm is %d, must be Fixed, Rolling, TokenBucket, Concurrent or Quota", p.Algorithm)
 	case p.Limit < 0 || p.Limit > p.highestLimit():
 		return fmt.Errorf("field Limit is %d, must be from 0 to %d", p.Limit, p.highestLimit())
-	case !wholeSeconds(p.Window, maxWindow):
-		return fmt.Errorf("field Window is %v, must be whole seconds from 1s to 24h", p.Window)
 	case p.Per > PerWorkspace:
 		return fmt.Errorf("field Per is %d, must be PerKey or PerWorkspace", p.Per)
 	case p.FailureMode > FailRefuse:
@@ -154,7 +174,7 @@ func (p Policy) validate() error {
 	case len(p.Unit) > maxUnitBytes || !cleanText(p.Unit):
 		return fmt.Errorf("field Unit is %.40q, must be up to %d bytes of printable text, with no space at either end", p.Unit, maxUnitBytes)
 	}
-	return cmp.Or(p.validateCapacity(), p.validateLockout(), p.validateBurst())
+	return cmp.Or(p.validateLength(), p.validateCapacity(), p.validateLockout(), p.validateBurst())
 }
 
 func (p Policy) highestLimit() int {
@@ -162,6 +182,20 @@ func (p Policy) highestLimit() int {
 		return memory.MaxPlaces
 	}
 	return MaxLimit
+}
+
+func (p Policy) validateLength() error {
+	switch isQuota := p.Algorithm == Quota; {
+	case isQuota && p.Window != 0:
+		return fmt.Errorf("field Window is %v, but a Quota has a Period instead", p.Window)
+	case isQuota && (p.Period < Day || p.Period > Month):
+		return fmt.Errorf("field Period is %d, must be Day, Week or Month", p.Period)
+	case !isQuota && p.Period != 0:
+		return errors.New("field Period is set, but only a Quota has one")
+	case !isQuota && !wholeSeconds(p.Window, maxWindow):
+		return fmt.Errorf("field Window is %v, must be whole seconds from 1s to 24h", p.Window)
+	}
+	return nil
 }
 
 func (p Policy) validateCapacity() error {
@@ -223,7 +257,7 @@ func newPolicy(index int, p Policy, namespace string) *policy {
 	}
 	return &policy{Policy: p, core: core.NewPolicy(index, core.Definition{
 		Name: name, Algorithm: algorithms[p.Algorithm], Per: scopes[p.Per], PerApp: p.PerApp,
-		Limit: int64(p.Limit), Capacity: int64(p.Capacity), Window: p.Window, Lockout: p.Lockout,
+		Limit: int64(p.Limit), Capacity: int64(p.Capacity), Window: cmp.Or(p.Window, periods[p.Period]), Lockout: p.Lockout,
 		BurstFactor: p.Burst.Factor, BurstFor: p.Burst.For, Shadow: p.Shadow, Unit: p.Unit,
 	})}
 }

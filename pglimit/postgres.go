@@ -2,6 +2,7 @@ package pglimit
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -21,6 +22,12 @@ type postgres struct {
 	store    *store.Store
 	upkeep   *upkeep.Upkeep
 	activity *pgutil.Activity
+
+	// Requests with a quota wait for the disk in a queue of their own. Once both queues are in
+	// use, that gets a connection of its own too.
+	durable *batch.Queue
+	billing *billing
+	used    atomic.Uint32 // a bit for each queue
 }
 
 func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env core.Environment) (*postgres, error) {
@@ -39,20 +46,21 @@ func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env co
 		return nil, err
 	}
 
-	b := &postgres{cache: denials.NewCache(), store: db, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
+	b := &postgres{cache: denials.NewCache(), store: db, billing: &l.billing, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
 	b.upkeep = upkeep.Start(ctx, upkeep.Config{
 		Store: db, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
+		Backlog:   l.billing.backlog,
 		Overrides: &l.fallback.Overrides, Policies: failingLocally, SweepInterval: l.config.SweepInterval,
 	})
-	b.queue = batch.New(l.queueConfig(b))
+	b.queue, b.durable = batch.New(l.queueConfig(b, false)), batch.New(l.queueConfig(b, true))
 	return b, nil
 }
 
-func (l *Limiter) queueConfig(b *postgres) batch.Config {
+func (l *Limiter) queueConfig(b *postgres, durable bool) batch.Config {
 	return batch.Config{
 		Clock: l.clock, Timeout: l.config.Timeout, Linger: l.config.Linger,
 		NewDecider: func() core.Decider {
-			return &laneDecider{clock: l.clock, cache: b.cache, next: b.store.NewDecider(), learn: l.learn}
+			return &laneDecider{clock: l.clock, cache: b.cache, next: b.store.NewDecider(durable), learn: l.learn}
 		},
 		SecondLane: func(open bool) {
 			if open {
@@ -78,8 +86,8 @@ func (b *postgres) begin(j *batch.Job) (queued bool) {
 		return false
 	}
 	err := store.ErrFailing
-	if !b.store.Failing() {
-		if err = b.queue.Submit(j); err == nil {
+	if queue := b.queueFor(&j.Request); queue != nil {
+		if err = queue.Submit(j); err == nil {
 			return true
 		}
 	}
@@ -90,12 +98,29 @@ func (b *postgres) begin(j *batch.Job) (queued bool) {
 	return false
 }
 
+// queueFor returns nil while the request's breaker is open.
+func (b *postgres) queueFor(r *core.Request) *batch.Queue {
+	queue, failing, bit := b.queue, b.store.Failing(), uint32(1)
+	if r.Durable() {
+		queue, failing, bit = b.durable, b.store.FailingDurably(), 2
+	}
+	if b.used.Load()&bit == 0 && b.used.Or(bit) == 3^bit {
+		b.store.Grow(1)
+	}
+	if failing {
+		return nil
+	}
+	return queue
+}
+
 func (b *postgres) now() core.Time   { return b.store.Now() }
-func (b *postgres) failing() bool    { return b.store.Failing() }
+func (b *postgres) failing() bool    { return b.store.FailingDurably() }
 func (b *postgres) failures() uint64 { return b.store.Failures() }
 
 func (b *postgres) close() {
 	b.queue.Close()
+	b.durable.Close()
+	b.billing.wait()
 	b.upkeep.Stop()
 	b.store.Close()
 	b.cache.Clear()

@@ -3,6 +3,7 @@ package pglimit
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/pglimit/pglimit/internal/core"
 )
@@ -35,6 +36,14 @@ type Request struct {
 	// Limits holds the caller's own limit for some policies, as from a paid plan.
 	// Overrides beat it.
 	Limits map[string]int
+
+	// Zone is the IANA time zone of a [Quota]'s periods, such as "Europe/Berlin". It is UTC unless set.
+	Zone string
+
+	// Anchor, if set, makes a [Quota]'s periods start on its day and time in Zone, as a
+	// subscription does. It is from 1971 to 2199. An open period keeps its end, and a new
+	// Zone or Anchor shapes the next.
+	Anchor time.Time
 
 	// States, if not nil, is set to the state of each enforced policy, in the order of
 	// Policies. The slice's memory is reused.
@@ -87,7 +96,7 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		}
 	}
 	c.Op, c.Key, c.Workspace = op, storedName(r.Key), storedName(r.Workspace)
-	c.Items, c.Receipts, c.Holder = c.Items[:0], c.Receipts[:0], 0
+	c.Items, c.Receipts, c.Holder, c.Calendar = c.Items[:0], c.Receipts[:0], 0, core.Calendar{}
 
 	for _, name := range r.policyNames() {
 		p := l.byName[name]
@@ -111,6 +120,11 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		}
 		if limit, ok := r.Limits[name]; ok {
 			it.PlanLimit = int64(limit)
+		}
+		if p.Algorithm == Quota {
+			if err := r.readCalendar(&c.Calendar); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -20,6 +20,7 @@ type Reservation struct {
 	limiter *Limiter
 	request core.Request // with a receipt for each item
 	local   bool         // it was admitted in memory
+	inDoubt func() bool  // for a local one with a quota: see decideAndBill
 
 	mu     sync.Mutex
 	ended  bool
@@ -55,7 +56,12 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 	}
 
 	res := &Reservation{limiter: l}
-	binding, err := l.decide(ctx, j, &r, &res.Decision)
+	var binding int
+	if j.Request.Durable() {
+		binding, res.inDoubt, err = l.decideAndBill(ctx, j, &r, &res.Decision)
+	} else {
+		binding, err = l.decide(ctx, j, &r, &res.Decision)
+	}
 	res.keep(j)
 	if res.Allowed {
 		res.holdPlaces(ctx)
@@ -82,15 +88,30 @@ func (res *Reservation) keep(j *batch.Job) {
 	res.request.Items, res.request.Receipts = append(res.item[:0], j.Request.Items...), res.receipt[:0]
 	for i, it := range j.Request.Items {
 		receipt := notCounted
-		if res.Allowed && !j.Outcome.Results[i].Verdict.Denies() {
-			result := &j.Outcome.Results[i]
-			receipt = core.Receipt{
-				Cost: it.Cost, PaidAt: j.Outcome.At, Generation: result.Generation, Total: result.Total,
-				Limit: result.Limit, Capacity: memory.Capacity(it.Policy, result.Limit), Burst: result.Verdict == core.FromBurst,
-			}
+		if res.Allowed && (!j.Outcome.Results[i].Verdict.Denies() || it.IsQuota()) {
+			receipt = receiptOf(&j.Request, i, &j.Outcome)
 		}
 		res.request.Receipts = append(res.request.Receipts, receipt)
 	}
+}
+
+// receiptOf is for item i of an admitted request.
+func receiptOf(r *core.Request, i int, o *core.Outcome) core.Receipt {
+	it, result := &r.Items[i], &o.Results[i]
+	receipt := core.Receipt{
+		Cost: it.Cost, PaidAt: o.At, Generation: result.Generation, Total: result.Total,
+		Limit: result.Limit, Capacity: memory.Capacity(it.Policy, result.Limit), Burst: result.Verdict == core.FromBurst,
+	}
+	if it.IsQuota() {
+		if result.State != nil {
+			receipt.Period = result.State.WindowStart
+		} else { // It was admitted under FailAdmit.
+			receipt.Period, _ = memory.NewPeriod(it.Policy, r.Calendar, 0, o.At)
+		}
+		// If the clock has stepped back, the period that paid starts later than that.
+		receipt.PaidAt = max(o.At, receipt.Period)
+	}
+	return receipt
 }
 
 // Settle replaces the estimates with the true costs, by policy, and frees the reservation's
@@ -159,7 +180,8 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	r := &j.Request
 	*r = core.Request{
 		Op: op, Key: res.request.Key, Workspace: res.request.Workspace, Holder: res.request.Holder,
-		Items: r.Items[:0], Receipts: r.Receipts[:0],
+		Calendar: res.request.Calendar,
+		Items:    r.Items[:0], Receipts: r.Receipts[:0],
 	}
 	for i, receipt := range res.request.Receipts {
 		if receipt == notCounted {
@@ -174,13 +196,20 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	// The database has not counted what was admitted in memory. But it must know of work
 	// that is still in progress when it is back.
 	if res.local {
+		if r.Durable() {
+			l.billing.oweForLocal(r, res.inDoubt())
+		}
 		l.inMemory(r, &j.Outcome)
 		*r = *only(r, func(it *core.Item) bool { return takesPlaces(*it) })
 	}
 	if len(r.Items) == 0 {
 		return nil
 	}
-	if err := l.send(context.WithoutCancel(ctx), j); err != nil {
+	send := l.send
+	if r.Durable() {
+		send = l.settleAndBill
+	}
+	if err := send(context.WithoutCancel(ctx), j); err != nil {
 		return err
 	}
 	cause := j.Outcome.Err

@@ -1,11 +1,6 @@
 -- Changes to counters that are never refused: settling a reservation, renewing its
 -- places, and Limiter.Reset. The arrays work as in decide_v2.
 
--- Settling adds nothing to a count of a thousand times the highest limit, so that it cannot overflow.
-CREATE FUNCTION pglimit.highest_count() RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN 1e18::bigint;
-
 -- The counter after a reservation's true cost has replaced its estimate.
 CREATE FUNCTION pglimit.settled(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_cost bigint, p_at timestamptz)
 RETURNS pglimit.counters
@@ -19,7 +14,7 @@ BEGIN
     RETURN pglimit.charged(c, t, p_cost - r.cost, p_at);
 END $$;
 
--- The fast path for settling. It leaves out a counter that is missing or has spilled.
+-- The fast path for settling any algorithm but a quota. It leaves out a counter that is missing or has spilled.
 CREATE FUNCTION pglimit.settle_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
@@ -68,7 +63,7 @@ BEGIN
                    (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
-                          d.workspace, d.plan_limit, p_holders[d.i]),
+                          d.workspace, d.plan_limit, p_holders[d.i], NULL, NULL),
                       ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
@@ -84,15 +79,16 @@ END $$;
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If its request was skipped because
 -- of a lock, the row has a locker. A skipped reset is queued instead.
+-- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter, with the bursts last
     p_keys text[], p_meter_of integer[],
     -- for each item; its burst is 0 unless that paid
     p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
-    p_costs bigint[], p_holders bigint[],
+    p_costs bigint[], p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
     p_ends integer[])
@@ -113,7 +109,16 @@ DECLARE
     c          pglimit.counters;
     k          integer; -- the position of c
     m          integer;
+    v_quota    record;
+    v_deltas   pglimit.quota_delta[];
 BEGIN
+    IF p_write_id IS NOT NULL THEN
+        INSERT INTO pglimit.late_writes VALUES (p_write_id, pglimit.clock()) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+    END IF;
+
     decided_at := pglimit.clock();
     version    := v_call.version;
     suspended  := v_call.suspended;
@@ -143,7 +148,7 @@ BEGIN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
-                         p_workspaces[i], p_plan_limits[i], p_holders[i]);
+                         p_workspaces[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
                 r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
@@ -156,16 +161,23 @@ BEGIN
                 END IF;
 
                 c := v_counters[k];
-                CASE p_actions[i]
-                WHEN 'settle' THEN c := pglimit.settled(c, t, r, p_costs[i], decided_at);
-                WHEN 'renew'  THEN c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
-                WHEN 'reset'  THEN c := pglimit.cleared(c);
-                END CASE;
+                IF p_actions[i] = 'reset' THEN
+                    c := pglimit.reset_counter(c, true, decided_at);
+                ELSIF p_actions[i] = 'renew' THEN
+                    c := pglimit.concurrent_charged(c, t, r.cost, decided_at);
+                ELSIF t.algorithm = 'quota' THEN
+                    v_quota  := pglimit.quota_settled(c, t, r, p_costs[i], decided_at);
+                    c        := v_quota.counter;
+                    v_deltas := array_append(v_deltas, v_quota.delta);
+                ELSE
+                    c := pglimit.settled(c, t, r, p_costs[i], decided_at);
+                END IF;
                 v_counters[k] := c;
                 v_changed[k]  := true;
 
                 c     := v_counters[p_counter_of[i]];
-                state := CASE WHEN c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i]) THEN pglimit.packed(c) END;
+                state := CASE WHEN t.algorithm = 'quota' OR c.count > 0 AND pglimit.is_half_spent(c.count, p_max_counts[i])
+                              THEN pglimit.packed(c) END;
             END IF;
             RETURN NEXT;
         END LOOP;
@@ -173,4 +185,7 @@ BEGIN
     END LOOP;
 
     PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+    IF v_deltas IS NOT NULL THEN
+        PERFORM pglimit.record_usage(v_deltas);
+    END IF;
 END $$;

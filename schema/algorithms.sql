@@ -18,6 +18,7 @@ BEGIN
     WHEN 'rolling'      THEN RETURN pglimit.rolling_used(c, p_at);
     WHEN 'token_bucket' THEN RETURN pglimit.bucket_used(c, t.max_requests, pglimit.micros(p_at));
     WHEN 'concurrent'   THEN RETURN pglimit.concurrent_used(c, p_at);
+    WHEN 'quota'        THEN RETURN pglimit.fixed_used(c, p_at);
     END CASE;
 END $$;
 
@@ -32,7 +33,8 @@ RETURN CASE t.algorithm
     WHEN 'fixed'        THEN pglimit.fixed_falls_to(c)
     WHEN 'rolling'      THEN pglimit.rolling_falls_to(c, p_keep, p_at)
     WHEN 'token_bucket' THEN pglimit.bucket_falls_to(c, t.max_requests, p_keep)
-    WHEN 'concurrent'   THEN pglimit.concurrent_falls_to(p_at) END;
+    WHEN 'concurrent'   THEN pglimit.concurrent_falls_to(p_at)
+    WHEN 'quota'        THEN pglimit.fixed_falls_to(c) END;
 
 -- The counter after a cost above 0 is added to it, whether or not that fits.
 CREATE FUNCTION pglimit.charged(c pglimit.counters, t pglimit.terms, p_cost bigint, p_at timestamptz) RETURNS pglimit.counters
@@ -41,9 +43,11 @@ RETURN CASE t.algorithm
     WHEN 'fixed'        THEN pglimit.fixed_charged(c, t, p_cost, p_at)
     WHEN 'rolling'      THEN pglimit.rolling_charged(c, t, p_cost, p_at)
     WHEN 'token_bucket' THEN pglimit.bucket_charged(c, t, p_cost, p_at)
-    WHEN 'concurrent'   THEN pglimit.concurrent_charged(c, t, p_cost, p_at) END;
+    WHEN 'concurrent'   THEN pglimit.concurrent_charged(c, t, p_cost, p_at)
+    WHEN 'quota'        THEN pglimit.quota_charged(c, t, p_cost) END;
 
 -- The counter after it gives back p_amount of a payment, as far as that still counts.
+-- A quota also has its record to correct, so quota_settled takes its place.
 CREATE FUNCTION pglimit.refunded(c pglimit.counters, t pglimit.terms, r pglimit.receipt, p_amount bigint, p_at timestamptz)
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
@@ -53,17 +57,22 @@ RETURN CASE t.algorithm
     WHEN 'token_bucket' THEN pglimit.bucket_refunded(c, t, r, p_amount, p_at)
     WHEN 'concurrent'   THEN pglimit.concurrent_refunded(c, t, p_at) END;
 
--- When what remains next rises. With nothing to wait for, that is one window away.
+-- The time that a decision gives when there is nothing to wait for.
+CREATE FUNCTION pglimit.window_away(c pglimit.counters, t pglimit.terms, p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql STABLE
+RETURN CASE t.algorithm WHEN 'quota' THEN pglimit.fixed_falls_to(c) ELSE p_at + t.span END;
+
+-- When what remains next rises.
 CREATE FUNCTION pglimit.resets_at(c pglimit.counters, t pglimit.terms, p_used bigint, p_at timestamptz) RETURNS timestamptz
 LANGUAGE sql STABLE
-RETURN CASE WHEN p_used = 0 THEN p_at + t.span
+RETURN CASE WHEN p_used = 0 THEN pglimit.window_away(c, t, p_at)
             ELSE pglimit.falls_to(c, t, greatest(least(p_used, t.capacity) - 1, 0), p_at) END;
 
 -- The terms of the counter's last request, as far as the row keeps them.
 CREATE FUNCTION pglimit.stored_terms(c pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
 RETURN ROW(split_part(c.meter, '/', 3), c.span, NULL, c.max_requests, coalesce(c.capacity, c.max_requests),
-           c.workspace, c.plan_limit, NULL)::pglimit.terms;
+           c.workspace, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
 
 -- Whether the counter's window is over and it holds nothing, as a blank one would.
 CREATE FUNCTION pglimit.is_expired(c pglimit.counters, p_at timestamptz) RETURNS boolean

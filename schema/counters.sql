@@ -15,7 +15,9 @@ CREATE TYPE pglimit.terms AS (
     capacity     bigint,   -- the most that the counter may hold under that limit
     workspace    text,
     plan_limit   bigint,
-    holder       bigint);  -- the reservation that takes or frees a concurrent place
+    holder       bigint,   -- the reservation that takes or frees a concurrent place
+    zone         text,     -- these two shape a quota's next period
+    anchor       timestamptz);
 
 -- What a reservation paid, and the counter's generation and total just afterwards.
 CREATE TYPE pglimit.receipt AS (cost bigint, paid_at timestamptz, generation bigint, total bigint);
@@ -35,6 +37,10 @@ BEGIN ATOMIC
     SELECT split_part(p_meter, '/', 1), split_part(p_meter, '/', 2), split_part(p_meter, '/', 3),
            split_part(p_meter, '/', 4)::integer, nullif(regexp_replace(p_meter, '^([^/]*/){4}', ''), '');
 END;
+
+CREATE FUNCTION pglimit.is_quota(p_meter text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN split_part(p_meter, '/', 3) = 'quota';
 
 -- The generation of a new row, which differs from that of any row that it replaces.
 CREATE FUNCTION pglimit.new_generation() RETURNS bigint
@@ -67,6 +73,11 @@ LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
            p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
 
+-- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
+CREATE FUNCTION pglimit.highest_count() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN 1e18::bigint;
+
 -- A total grows for as long as its row lives, so it wraps around. The difference
 -- between two totals is right once it is wrapped too.
 CREATE FUNCTION pglimit.wrapped(p_total bigint) RETURNS bigint
@@ -74,13 +85,16 @@ LANGUAGE sql IMMUTABLE
 RETURN p_total & ((1::bigint << 62) - 1);
 
 -- A counter from the future means that the clock has stepped back. Moving all its
--- times back keeps its count, and lengthens no wait.
+-- times back keeps its count, and lengthens no wait. A quota's period stays where it is.
 CREATE FUNCTION pglimit.rewound(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_step  bigint   := pglimit.micros(c.newest_at) - pglimit.micros(p_at);
     v_slots bigint[] := c.slots;
 BEGIN
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN c;
+    END IF;
     FOR n IN 1 .. coalesce(cardinality(v_slots), 0) / 2 LOOP
         v_slots[2 * n - 1] := v_slots[2 * n - 1] - v_step;
     END LOOP;

@@ -9,6 +9,7 @@
 --   over   neither does
 --   never  the cost is above the capacity
 --   busy   someone else has locked one of the request's counters, so nothing is decided
+--   zone   this server does not know the request's time zone, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
@@ -19,6 +20,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_keys text[], p_meter_of integer[], p_bursts integer,
     -- for each item; a burst of 0 is none
     p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
+    p_zones text[], p_anchors timestamptz[],
     -- for each request, its last item
     p_ends integer[])
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[],
@@ -43,6 +45,8 @@ DECLARE
     v_used     bigint[];
     v_busy     integer; -- the position of a counter that was skipped
     v_admitted boolean;
+    v_bad_zone boolean;
+    v_served   pglimit.quota_delta[];
     t          pglimit.terms;
     c          pglimit.counters;
     burst      pglimit.counters;
@@ -58,9 +62,9 @@ BEGIN
     v_terms    := ARRAY(
         SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
                    pglimit.capacity(p_algorithms[its.m], l.max_requests, p_limits[its.m], p_capacities[its.m]),
-                   d.workspace, d.plan_limit, d.holder)::pglimit.terms
-        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders))
-             AS d (counter, workspace, plan_limit, holder),
+                   d.workspace, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
+        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
+             AS d (counter, workspace, plan_limit, holder, zone, anchor),
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
              pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
@@ -79,11 +83,16 @@ BEGIN
         -- Judge. Only a shadow may say "over" or "never" of an admitted request.
         v_busy     := NULL;
         v_admitted := true;
+        v_bad_zone := false;
         FOR i IN v_first .. v_last LOOP
             k := p_counter_of[i];
             c := v_counters[k];
             t := v_terms[i];
-            IF c.newest_at > decided_at THEN
+            IF t.algorithm = 'quota' AND c.key IS NOT NULL THEN
+                v_bad_zone := NOT pglimit.is_zone(t.zone);
+                EXIT WHEN v_bad_zone;
+                c := pglimit.quota_opened(c, t, decided_at);
+            ELSIF c.newest_at > decided_at THEN
                 c := pglimit.rewound(c, decided_at);
                 v_counters[k] := c;
                 v_changed[k]  := true;
@@ -117,8 +126,8 @@ BEGIN
 
         FOR i IN v_first .. v_last LOOP
             item := i;
-            IF v_busy IS NOT NULL THEN
-                verdict := 'busy';
+            IF v_busy IS NOT NULL OR v_bad_zone THEN
+                verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
                 locker  := pglimit.locker(p_keys[v_busy], p_meters[p_meter_of[v_busy]]);
                 RETURN NEXT;
                 CONTINUE;
@@ -128,8 +137,17 @@ BEGIN
             t       := v_terms[i];
             verdict := v_verdicts[i];
 
-            -- Spend.
-            IF verdict = 'fits' AND v_admitted AND p_mode <> 'peek' AND p_costs[i] > 0 THEN
+            -- Spend. A quota counts all that is served, even as a shadow past its limit.
+            IF t.algorithm = 'quota' THEN
+                c := pglimit.quota_opened(c, t, decided_at);
+                IF v_admitted AND p_mode <> 'peek' THEN
+                    c             := pglimit.quota_charged(c, t, p_costs[i]);
+                    v_served      := array_append(v_served, pglimit.delta_of(c, p_costs[i], p_costs[i]));
+                    v_counters[k] := c;
+                    v_changed[k]  := true;
+                    v_used[i]     := c.count;
+                END IF;
+            ELSIF verdict = 'fits' AND v_admitted AND p_mode <> 'peek' AND p_costs[i] > 0 THEN
                 c             := pglimit.charged(c, t, p_costs[i], decided_at);
                 v_counters[k] := c;
                 v_changed[k]  := true;
@@ -142,13 +160,14 @@ BEGIN
             generation  := c.generation;
             total       := c.total;
             spilled     := NOT pglimit.is_in_place(c.revision);
-            state       := CASE WHEN NOT v_admitted OR verdict <> 'fits' OR pglimit.is_half_spent(v_used[i], t.capacity)
+            state       := CASE WHEN NOT v_admitted OR verdict <> 'fits' OR t.algorithm = 'quota'
+                                     OR pglimit.is_half_spent(v_used[i], t.capacity)
                                 THEN pglimit.packed(c) END;
             burst_state := NULL;
             IF verdict = 'fits' OR (verdict = 'burst' AND v_admitted) THEN
                 resets_at := pglimit.resets_at(c, t, v_used[i], decided_at);
             ELSIF verdict = 'never' THEN
-                resets_at := decided_at + t.span;
+                resets_at := pglimit.window_away(c, t, decided_at);
             ELSE
                 resets_at := pglimit.falls_to(c, t, t.capacity - greatest(p_costs[i], 1), decided_at);
             END IF;
@@ -175,5 +194,8 @@ BEGIN
 
     IF p_mode <> 'peek' AND true = ANY (v_changed) THEN
         PERFORM pglimit.write_counters(v_counters, v_changed, v_call.horizon);
+    END IF;
+    IF v_served IS NOT NULL THEN
+        PERFORM pglimit.record_usage(v_served);
     END IF;
 END $$;

@@ -48,7 +48,7 @@ DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
     PERFORM pglimit.grant_schema(v_role);
-    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.denials, pglimit.override_history TO %s', v_role);
+    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
     EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.clear_limit, '

@@ -18,17 +18,20 @@ DECLARE
 BEGIN
     BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
-            v_meters := ARRAY['probe/key/' || v_algorithm || '/60/'];
+            v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
             CASE v_algorithm
             WHEN 'fixed' THEN
-                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
                                                v_keys, '{1}', NULL, NULL, '{1}');
             WHEN 'rolling' THEN
-                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}',
+                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
                                                  v_keys, '{1}', NULL, NULL, '{1}');
             WHEN 'token_bucket' THEN
-                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{1 minute}', '{2}', NULL,
+                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}', NULL,
                                                       v_keys, '{1}', NULL, NULL, '{1}');
+            WHEN 'quota' THEN
+                PERFORM pglimit.spend_quota_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
+                                               v_keys, '{1}', NULL, NULL, '{1}');
             ELSE
                 NULL;
             END CASE;
@@ -36,15 +39,15 @@ BEGIN
             -- The first request is admitted, and the second denied.
             PERFORM pglimit.decide_v2(
                 p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_mode => 'wait',
-                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{1 minute}', p_limits => '{2}',
+                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}',
                 p_keys => v_keys, p_meter_of => '{1}', p_bursts => 0,
                 p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plan_limits => NULL, p_costs => '{1,2}',
-                p_holders => '{1,2}', p_ends => '{1,2}');
+                p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_ends => '{1,2}');
         END LOOP;
 
         -- What a spilled counter runs.
-        c          := pglimit.blank_counter(v_keys[1], v_meters[1], '1 minute');
+        c          := pglimit.blank_counter(v_keys[1], v_meters[1], '24 hours');
         c.revision := 101;
         PERFORM pglimit.read_spilled(c, '3', 3), pglimit.append_spilled(ARRAY[c], '{t}'), pglimit.measure_horizon();
         RAISE SQLSTATE 'PGL01';

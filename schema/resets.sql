@@ -23,7 +23,12 @@ BEGIN
           UNION ALL
           SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.workspace = v_subject.workspace AND c.per = 'key'
           UNION ALL
-          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key') AS c
+          SELECT c.key, c.meter, c.policy FROM pglimit.live_counters c WHERE c.key = v_subject.workspace AND c.per <> 'key'
+          UNION
+          -- A quota's period is open even if its counter is gone.
+          SELECT q.key, q.meter, m.policy FROM pglimit.quota_periods q, pglimit.parse_meter(q.meter) AS m
+          WHERE (q.key = v_subject.key AND m.per = 'key' OR q.workspace = v_subject.workspace) AND q.period_end > pglimit.clock()
+            AND (SELECT true FROM pglimit.resets r WHERE (r.key, r.meter) = (q.key, q.meter) LIMIT 1) IS NULL) AS c
     WHERE v_policy IS NULL OR c.policy = v_policy;
 
     IF v_keys IS NULL THEN
@@ -50,6 +55,16 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
+-- The counter after a reset. With p_store, a quota's record shows it too.
+CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN pglimit.quota_reset(c, p_store, p_at);
+    END IF;
+    RETURN pglimit.cleared(c);
+END $$;
+
 -- The counters after their pending resets. With p_store they are locked, and the resets are carried out.
 CREATE FUNCTION pglimit.apply_resets(p_counters pglimit.counters[], p_store boolean, p_horizon bigint) RETURNS pglimit.counters[]
 LANGUAGE plpgsql
@@ -65,7 +80,7 @@ BEGIN
         FROM unnest(p_counters) WITH ORDINALITY AS c,
              LATERAL (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (c.key, c.meter) OFFSET 0) AS r
     LOOP
-        p_counters[v_reset.n] := pglimit.cleared(p_counters[v_reset.n]);
+        p_counters[v_reset.n] := pglimit.reset_counter(p_counters[v_reset.n], p_store, pglimit.clock());
         v_cleared[v_reset.n]  := true;
         v_ids                 := array_append(v_ids, v_reset.id);
     END LOOP;
@@ -79,16 +94,28 @@ END $$;
 
 -- Carries out a batch of the resets after p_after, and returns the last id that it saw,
 -- or NULL at the end. It waits for no lock: the reset of a counter that is in use stays.
-CREATE FUNCTION pglimit.sweep_resets(p_after bigint) RETURNS bigint
+CREATE FUNCTION pglimit.sweep_resets(p_after bigint, p_horizon bigint) RETURNS bigint
 LANGUAGE plpgsql
 SET enable_hashjoin = off
 SET enable_mergejoin = off AS $$
 DECLARE
     v_resets pglimit.resets[] := ARRAY(SELECT r FROM pglimit.resets r WHERE r.id > p_after ORDER BY r.id LIMIT 200 FOR UPDATE SKIP LOCKED);
+    v_quotas pglimit.counters[];
+    v_last   bigint;
 BEGIN
     IF v_resets = '{}' THEN
         RETURN NULL;
     END IF;
+    v_last := (v_resets[cardinality(v_resets)]).id;
+
+    -- Deleting a quota's counter would not reset it, so those are taken as a decision takes them.
+    v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
+                      FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
+    IF v_quotas <> '{}' THEN
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true));
+        v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
+    END IF;
+
     DELETE FROM pglimit.counters
     WHERE ctid = ANY (ARRAY(
         SELECT c.ctid FROM unnest(v_resets) AS r,
@@ -97,5 +124,5 @@ BEGIN
     WHERE id = ANY (ARRAY(
         SELECT r.id FROM unnest(v_resets) AS r
         WHERE (SELECT true FROM pglimit.counters c WHERE (c.key, c.meter) = (r.key, r.meter)) IS NULL));
-    RETURN (v_resets[cardinality(v_resets)]).id;
+    RETURN v_last;
 END $$;

@@ -59,11 +59,49 @@ BEGIN
     RETURN CASE WHEN v_next < pglimit.pages('pglimit.counter_versions') THEN v_next END;
 END $$;
 
+-- Moves additions into their periods' rows, apart from rows that are in use. Those of a
+-- period that the owner has deleted go too.
+CREATE FUNCTION pglimit.sweep_additions(p_page bigint, p_horizon bigint) RETURNS bigint
+LANGUAGE plpgsql
+SET enable_hashjoin = off
+SET enable_mergejoin = off AS $$
+DECLARE
+    v_next bigint := p_page + 16;
+    v_from tid    := pglimit.page_start(p_page);
+    v_to   tid    := pglimit.page_start(v_next);
+    v_rows tid[];
+BEGIN
+    v_rows := ARRAY(
+        SELECT unnest(a.rows)
+        FROM (SELECT key, meter, period_start, array_agg(ctid) AS rows FROM pglimit.quota_additions
+              WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon)
+              GROUP BY 1, 2, 3) AS a
+        WHERE coalesce(
+            (SELECT true FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start)
+             FOR NO KEY UPDATE SKIP LOCKED),
+            (SELECT false FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start)),
+            true));
+
+    IF v_rows <> '{}' THEN
+        WITH moved AS (
+            DELETE FROM pglimit.quota_additions WHERE ctid = ANY (v_rows) RETURNING *
+        )
+        UPDATE pglimit.quota_periods q
+        SET used = pglimit.sum_of(q.used, a.used), counted = pglimit.sum_of(q.counted, a.counted)
+        FROM (SELECT key, meter, period_start, sum(used) AS used, sum(counted) AS counted FROM moved GROUP BY 1, 2, 3) AS a
+        WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start);
+    END IF;
+    RETURN CASE WHEN v_next < pglimit.pages('pglimit.quota_additions') THEN v_next END;
+END $$;
+
+-- Deletes the denials, and the IDs of late writes, that are over 14 days old.
 CREATE FUNCTION pglimit.sweep_denials() RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     v_before timestamptz := pglimit.clock() - interval '336 hours';
 BEGIN
+    DELETE FROM pglimit.late_writes
+    WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.late_writes WHERE id > 0 AND written_at < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     DELETE FROM pglimit.denials
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.denials WHERE minute < v_before LIMIT 1000 FOR UPDATE SKIP LOCKED));
     RETURN CASE WHEN FOUND THEN 0 END;
@@ -80,7 +118,7 @@ SET enable_sort = off
 SET jit = off
 SET lock_timeout = '10ms' AS $$
 DECLARE
-    v_stages  text[] := '{start,resets,counters,versions,denials,done}';
+    v_stages  text[] := '{start,resets,counters,versions,additions,denials,done}';
     v_now     bigint := pglimit.micros(clock_timestamp());
     v_horizon bigint := coalesce(pg_sequence_last_value('pglimit.horizon'), 0);
 BEGIN
@@ -95,11 +133,12 @@ BEGIN
             RETURN;
         END IF;
         PERFORM pglimit.measure_horizon();
-        pages := pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.counter_versions');
-    WHEN 'resets'   THEN next_position := pglimit.sweep_resets(p_position);
-    WHEN 'counters' THEN next_position := pglimit.sweep_counters(p_position, v_horizon);
-    WHEN 'versions' THEN next_position := pglimit.sweep_versions(p_position, v_horizon);
-    WHEN 'denials'  THEN next_position := pglimit.sweep_denials();
+        pages := pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.counter_versions') + pglimit.pages('pglimit.quota_additions');
+    WHEN 'resets'    THEN next_position := pglimit.sweep_resets(p_position, v_horizon);
+    WHEN 'counters'  THEN next_position := pglimit.sweep_counters(p_position, v_horizon);
+    WHEN 'versions'  THEN next_position := pglimit.sweep_versions(p_position, v_horizon);
+    WHEN 'additions' THEN next_position := pglimit.sweep_additions(p_position, v_horizon);
+    WHEN 'denials'   THEN next_position := pglimit.sweep_denials();
     END CASE;
 
     PERFORM setval('pglimit.swept_at', v_now);

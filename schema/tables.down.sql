@@ -26,10 +26,18 @@ ALTER TABLE pglimit.policies
     ADD CONSTRAINT policies_algorithm_check CHECK (algorithm IN ('fixed', 'rolling')),
     RESET (vacuum_truncate);
 COMMENT ON TABLE  pglimit.policies           IS 'The limits that the code declares, as of the instance that started last. Only "suspended" can be edited.';
+COMMENT ON COLUMN pglimit.policies.window_seconds IS 'The length of the window.';
 COMMENT ON COLUMN pglimit.policies.algorithm IS 'fixed: the window opens on the first request. rolling: any span of that length counts.';
 
-DROP TABLE pglimit.quota_periods;
-DROP SEQUENCE pglimit.horizon, pglimit.swept_at;
+-- The released schema has no place for billing records, and they must not vanish unasked.
+DO $$
+BEGIN
+    IF EXISTS (SELECT FROM pglimit.quota_periods) THEN
+        RAISE 'going down would delete the record of quota usage. Save the view pglimit.quota_usage, run TRUNCATE pglimit.quota_periods, and go down again';
+    END IF;
+END $$;
+DROP TABLE pglimit.quota_periods, pglimit.quota_additions, pglimit.late_writes;
+DROP SEQUENCE pglimit.flushed, pglimit.horizon, pglimit.swept_at;
 DROP INDEX pglimit.resets_of_counter, pglimit.counters_of_workspace;
 
 UPDATE pglimit.counters c

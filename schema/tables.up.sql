@@ -45,19 +45,43 @@ CREATE SEQUENCE pglimit.swept_at MINVALUE 0;
 COMMENT ON SEQUENCE pglimit.horizon  IS 'The oldest transaction ID that a snapshot needs while that is old, or else 0.';
 COMMENT ON SEQUENCE pglimit.swept_at IS 'When an instance last swept, in microseconds since 1970.';
 
--- Quotas have a table of their own, because counters may be truncated or left out of a dump.
+-- Quotas. Their record has tables of its own, because counters may be truncated or left out of a dump.
 CREATE TABLE pglimit.quota_periods (
     key          text COLLATE "C" NOT NULL,
     meter        text COLLATE "C" NOT NULL,
+    workspace    text COLLATE "C",
     period_start timestamptz      NOT NULL,
     period_end   timestamptz      NOT NULL,
-    workspace    text COLLATE "C",
+    plan_limit   bigint,
     max_requests bigint           NOT NULL,
-    forgiven     bigint           NOT NULL DEFAULT 0,
     used         bigint           NOT NULL,
+    counted      bigint           NOT NULL,
     PRIMARY KEY (key, meter, period_start)
-) WITH (fillfactor = 60, vacuum_truncate = off);
-COMMENT ON TABLE pglimit.quota_periods IS 'Reserved for quotas: one kept row for each subject and period.';
+) WITH (fillfactor = 70, vacuum_truncate = off);
+CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
+COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
+COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';
+
+CREATE TABLE pglimit.quota_additions (
+    id           bigint GENERATED ALWAYS AS IDENTITY,
+    key          text COLLATE "C" NOT NULL,
+    meter        text COLLATE "C" NOT NULL,
+    period_start timestamptz      NOT NULL,
+    used         bigint           NOT NULL,
+    counted      bigint           NOT NULL,
+    PRIMARY KEY (key, meter, period_start, id)
+) WITH (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05);
+COMMENT ON TABLE pglimit.quota_additions IS 'Usage from the time of an old snapshot, which the sweep adds to quota_periods. Never leave it out of a dump.';
+
+CREATE TABLE pglimit.late_writes (
+    id         bigint      PRIMARY KEY,
+    written_at timestamptz NOT NULL
+) WITH (vacuum_truncate = off);
+COMMENT ON TABLE pglimit.late_writes IS 'The calls of the last 14 days that wrote quota usage after an outage, so that none is carried out twice.';
+
+CREATE SEQUENCE pglimit.flushed;
+COMMENT ON SEQUENCE pglimit.flushed IS 'Written to make a commit wait for the disk. Its value means nothing.';
 
 -- Policies.
 ALTER TABLE pglimit.policies
@@ -73,10 +97,11 @@ ALTER TABLE pglimit.policies
     SET (vacuum_truncate = off);
 
 COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
-COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress.';
+COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress. quota: counts by the calendar, and keeps the totals.';
+COMMENT ON COLUMN pglimit.policies.window_seconds  IS 'The length of the window, or NULL for a quota.';
 COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
 COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has spent the whole limit is kept out.';
-COMMENT ON COLUMN pglimit.policies.period          IS 'Reserved for quotas.';
+COMMENT ON COLUMN pglimit.policies.period          IS 'A quota''s period: day, week or month.';
 COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
 COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
 COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';

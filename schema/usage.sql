@@ -3,7 +3,9 @@
 -- Counters as the next decision finds them: not expired, rewound if the clock has
 -- stepped back, and with no reset pending.
 CREATE VIEW pglimit.live_counters AS
-SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app, m.window_seconds, clock.now,
+SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app,
+       CASE m.algorithm WHEN 'quota' THEN (pglimit.span_micros((c.counter).span) / 1000000)::integer ELSE m.window_seconds END AS window_seconds,
+       clock.now,
        CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
 FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
 WHERE NOT pglimit.is_expired(c.counter, clock.now)

@@ -10,6 +10,7 @@ import (
 
 var (
 	errTimeout   = errors.New("the database did not answer in time")
+	errNeverSent = errors.New("the request was given up before it was sent")
 	errQueueFull = errors.New("too many requests are waiting for the database")
 )
 
@@ -23,6 +24,7 @@ type Job struct {
 	deadline  atomic.Int64 // an instant, or 0 once the job is finished
 	done      chan struct{}
 	abandoned bool
+	late      chan *core.Outcome // nil unless it is followed
 }
 
 // NewJob returns a job that can be used for one request after another, while it is [Job.Reusable].
@@ -30,6 +32,16 @@ func NewJob() *Job { return &Job{done: make(chan struct{}, 1)} }
 
 // Reusable is false once the job has timed out or was cancelled, because a lane may still read its request.
 func (j *Job) Reusable() bool { return !j.abandoned }
+
+// Follow, called before the job is submitted, lets [Job.Late] tell what became of it.
+func (j *Job) Follow() {
+	if j.late == nil {
+		j.late = make(chan *core.Outcome, 1)
+	}
+}
+
+// Late waits for the outcome of a followed job that is no longer reusable.
+func (j *Job) Late() *core.Outcome { return <-j.late }
 
 // Wait returns nil when the outcome is set, or else the context's error.
 func (j *Job) Wait(ctx context.Context) error {
@@ -55,6 +67,10 @@ func (j *Job) finish(o *core.Outcome) {
 	if j.claim() {
 		j.Outcome.Set(o)
 		j.done <- struct{}{}
+	} else if j.late != nil {
+		late := new(core.Outcome)
+		late.Set(o)
+		j.late <- late
 	}
 }
 

@@ -106,7 +106,9 @@ func (ln *lane) run() {
 func (ln *lane) send(jobs []*Job, now core.Instant, deliver func(int, *core.Outcome)) {
 	ln.sent, ln.requests = ln.sent[:0], ln.requests[:0]
 	for _, j := range jobs {
-		if !j.finished() {
+		if j.finished() {
+			j.finish(&core.Outcome{Err: errNeverSent})
+		} else {
 			ln.sent, ln.requests = append(ln.sent, j), append(ln.requests, &j.Request)
 		}
 	}

@@ -17,6 +17,13 @@ var (
 	// ErrBusy means that a counter was locked, nothing was done, and the request should be sent again.
 	ErrBusy = errors.New("a counter is locked")
 
+	// ErrMaybeDone is wrapped by the error of a durable request whose reply was lost.
+	// After any other error, such a request is certain to have changed nothing.
+	ErrMaybeDone = errors.New("the database may have counted it")
+
+	// ErrUnknownZone means that the database does not know the request's time zone.
+	ErrUnknownZone = errors.New("the database does not know the time zone")
+
 	// ErrClosed means that the limiter is closed.
 	ErrClosed = errors.New("the limiter is closed")
 )
@@ -67,7 +74,7 @@ type Result struct {
 	// Generation and Total go into the receipt.
 	Generation, Total int64
 
-	// State is the counter, if it is at least half spent or the request is denied.
+	// State is the counter, if it is a quota's or at least half spent, or the request is denied.
 	// BurstState is its burst, if the verdict depended on that. Neither may be changed.
 	State, BurstState *State
 }

@@ -23,6 +23,14 @@ const (
 	Rolling     Algorithm = "rolling"
 	TokenBucket Algorithm = "token_bucket"
 	Concurrent  Algorithm = "concurrent"
+	Quota       Algorithm = "quota"
+)
+
+// The windows that stand for a quota's periods, whose true lengths vary.
+const (
+	Day   = 24 * time.Hour
+	Week  = 7 * Day
+	Month = 30 * Day
 )
 
 // A Scope says whose requests share a counter. It is named as in the database.
@@ -42,8 +50,8 @@ type Definition struct {
 	Per         Scope
 	PerApp      bool
 	Limit       int64
-	Capacity    int64 // 0 unless it is a token bucket with a capacity of its own
-	Window      time.Duration
+	Capacity    int64         // 0 unless it is a token bucket with a capacity of its own
+	Window      time.Duration // for a quota, Day, Week or Month
 	Lockout     time.Duration
 	BurstFactor int
 	BurstFor    time.Duration

@@ -1,6 +1,9 @@
 package core
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // An Op is what a request does to its counters.
 type Op uint8
@@ -24,6 +27,21 @@ type Request struct {
 	Items          []Item    // one for each policy, none twice
 	Receipts       []Receipt // one for each item, to Settle or Renew
 	Holder         int64     // identifies a reservation with concurrent places, or is 0
+	Calendar       Calendar  // zero unless there is a quota among the items
+}
+
+// A Calendar shapes a quota's next period.
+type Calendar struct {
+	Zone   *time.Location // nil for UTC
+	Anchor Time           // 0 for none
+}
+
+// IsQuota reports whether the item is of a quota.
+func (it *Item) IsQuota() bool { return it.Policy.Algorithm == Quota }
+
+// Durable reports whether the request may change a quota, and so has to reach the disk.
+func (r *Request) Durable() bool {
+	return r.Op != Peek && slices.ContainsFunc(r.Items, func(it Item) bool { return it.IsQuota() })
 }
 
 // NoPlan is the PlanLimit of a caller that has none.
@@ -48,6 +66,7 @@ type Receipt struct {
 	Generation, Total int64 // of the counter, just afterwards
 	Limit, Capacity   int64 // that were in force
 	Burst             bool  // whether the burst paid
+	Period            Time  // the start of the quota's period that paid
 }
 
 // An Override is a limit that support has set for a key or for a workspace.

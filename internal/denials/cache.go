@@ -81,9 +81,10 @@ func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
 	ahead := o.At - (earliest - earliest%microsecond)
 	o.At, o.Sent, o.Received, o.Cached = o.At-ahead, now, now, true
 	for i := range o.Results {
-		// These waits are a length of time rather than a moment.
-		if result := &o.Results[i]; result.Verdict == core.Never || r.Items[i].Policy.Algorithm == core.Concurrent {
-			result.Reset -= ahead
+		if result := &o.Results[i]; r.Items[i].IsQuota() {
+			result.State = standings[i].State
+		} else if result.Verdict == core.Never || r.Items[i].Policy.Algorithm == core.Concurrent {
+			result.Reset -= ahead // These waits are a length of time rather than a moment.
 		}
 	}
 	return true
@@ -125,6 +126,10 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 	}
 	if it.Policy.Algorithm == core.Concurrent {
 		e.until = o.Sent + maxAgeOfPlaces
+	}
+	if it.IsQuota() {
+		// The next period depends on the request.
+		e.until = min(e.until, o.Sent+e.State.WindowStart.Add(e.State.Span).Sub(o.At))
 	}
 	if burst, ok := r.BurstOf(it); ok && e.Burst == nil {
 		// The database did not read the burst, so it may be unused.

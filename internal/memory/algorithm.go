@@ -47,6 +47,8 @@ func algorithmOf(p *core.Policy) algorithm {
 		return tokenBucket{}
 	case core.Concurrent:
 		return concurrent{}
+	case core.Quota:
+		return quota{}
 	default:
 		return fixed{}
 	}

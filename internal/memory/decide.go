@@ -18,7 +18,8 @@ func (st *Standing) terms(it *core.Item, holder int64) terms {
 	return terms{policy: it.Policy, limit: st.Limit, capacity: Capacity(it.Policy, st.Limit), holder: holder}
 }
 
-// Decide is decide_v2 for one request, whose counters are not from the future. It changes
+// Decide is decide_v2 for one request, whose counters are not from the future, and whose quotas
+// have an open period. It changes
 // their states only if spend is set and the request is admitted.
 func Decide(r *core.Request, standings []Standing, at core.Time, spend bool, o *core.Outcome) {
 	o.Err, o.Admitted, o.At = nil, true, at
@@ -34,14 +35,15 @@ func Decide(r *core.Request, standings []Standing, at core.Time, spend bool, o *
 		if !spend || !o.Admitted {
 			cost = 0
 		}
+		// A quota counts all that is served, even as a shadow past its limit.
+		if cost > 0 && (result.Verdict == core.Fits || it.IsQuota()) {
+			algorithmOf(it.Policy).charge(st.State, t, cost, at)
+			result.Remaining -= cost
+		}
+		result.Generation, result.Total = st.State.Generation, st.State.Total
 		switch {
 		case result.Verdict == core.Fits:
-			if cost > 0 {
-				algorithmOf(it.Policy).charge(st.State, t, cost, at)
-				result.Remaining -= cost
-			}
 			result.Reset = resetsAt(st.State, t, t.capacity-result.Remaining, at)
-			result.Generation, result.Total = st.State.Generation, st.State.Total
 		case result.Verdict == core.FromBurst && o.Admitted:
 			if cost > 0 {
 				fixed{}.charge(st.Burst, burstTerms(it.Policy), cost, at)
@@ -49,7 +51,7 @@ func Decide(r *core.Request, standings []Standing, at core.Time, spend bool, o *
 			result.Reset = resetsAt(st.State, t, t.capacity-result.Remaining, at)
 			result.Remaining, result.Generation = burstLeft(st.Burst, t, at), st.Burst.Generation
 		case result.Verdict == core.Never:
-			result.Reset = at.Add(it.Policy.Window)
+			result.Reset = windowAway(st.State, t, at)
 		default: // The wait is worked out as if there were no burst.
 			result.Reset = algorithmOf(it.Policy).fallsTo(st.State, t, t.capacity-max(it.Cost, 1), at)
 		}
@@ -71,10 +73,18 @@ func judge(it *core.Item, st *Standing, at core.Time, result *core.Result) {
 	}
 }
 
-// resetsAt is when what remains next rises. With nothing to wait for, that is one window away.
+// windowAway is the time that a decision gives when there is nothing to wait for.
+func windowAway(s *core.State, t terms, at core.Time) core.Time {
+	if t.policy.Algorithm == core.Quota {
+		return s.WindowStart.Add(s.Span)
+	}
+	return at.Add(t.policy.Window)
+}
+
+// resetsAt is when what remains next rises.
 func resetsAt(s *core.State, t terms, used int64, at core.Time) core.Time {
 	if used == 0 {
-		return at.Add(t.policy.Window)
+		return windowAway(s, t, at)
 	}
 	return algorithmOf(t.policy).fallsTo(s, t, max(min(used, t.capacity)-1, 0), at)
 }
@@ -84,6 +94,10 @@ const maxCount = 1000 * core.MaxLimit
 
 // adjust is adjust_v2 for item i of a request. burst is nil unless it paid.
 func adjust(r *core.Request, i int, s, burst *core.State, at core.Time) {
+	if r.Items[i].IsQuota() {
+		adjustQuota(r, i, s, at)
+		return
+	}
 	if r.Op == core.Reset {
 		clearState(s)
 		return

@@ -67,6 +67,11 @@ func (s *Store) decide(r *core.Request, at core.Time, o *core.Outcome) {
 		it, st := &r.Items[i], &standings[i]
 		st.Limit, st.Shadow = s.Overrides.InForce(r, it, at), it.Policy.Shadow || it.Policy.Suspended.Load()
 		st.State = s.take(it.Counter, spend, at)
+		if it.IsQuota() {
+			// It works on a copy, because a request that is denied opens no period.
+			st.State = new(*st.State)
+			openPeriod(st.State, it.Policy, r.Calendar, at)
+		}
 
 		// Like the database, it touches a burst only for a cost that the key's own counter cannot hold.
 		if burst, ok := r.BurstOf(it); ok {
@@ -80,7 +85,11 @@ func (s *Store) decide(r *core.Request, at core.Time, o *core.Outcome) {
 	Decide(r, standings, at, spend, o)
 	for i, st := range standings {
 		result := &o.Results[i]
-		if !o.Admitted || result.Verdict != core.Fits || halfSpent(st.State, st.terms(&r.Items[i], 0), at) {
+		isQuota := r.Items[i].IsQuota()
+		if isQuota && spend && o.Admitted {
+			*s.take(r.Items[i].Counter, true, at) = *st.State
+		}
+		if isQuota || !o.Admitted || result.Verdict != core.Fits || halfSpent(st.State, st.terms(&r.Items[i], 0), at) {
 			result.State = new(*st.State)
 		}
 		if st.Burst != nil {
@@ -98,7 +107,7 @@ func (s *Store) adjust(r *core.Request, at core.Time, o *core.Outcome) {
 		if counter, _ := r.BurstOf(it); r.Op == core.Settle && r.Receipts[i].Burst {
 			burst = s.take(counter, true, at)
 		}
-		if adjust(r, i, state, burst, at); state.Count > 0 {
+		if adjust(r, i, state, burst, at); state.Count > 0 || it.IsQuota() {
 			o.Results[i].State = new(*state)
 		}
 	}
@@ -123,7 +132,9 @@ func (s *Store) take(c core.Counter, forUpdate bool, at core.Time) *core.State {
 		s.add(c, e)
 	}
 	e.spentHere = true
-	rewind(&e.State, at)
+	if c.Policy.Algorithm != core.Quota {
+		rewind(&e.State, at)
+	}
 	return &e.State
 }
 
@@ -161,7 +172,7 @@ func (s *Store) learn(c core.Counter, state *core.State, cleared bool, at core.T
 		*e = entry{State: *state}
 	case ok:
 		s.counters.Remove(idOf(c))
-	case state != nil && state.Count > 0:
+	case state != nil && (state.Count > 0 || c.Policy.Algorithm == core.Quota):
 		s.add(c, &entry{State: *state})
 	}
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"context"
 	"slices"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -12,6 +13,7 @@ import (
 type adjustCall struct {
 	callArrays
 	fast, general *statement
+	writeID       pgtype.Int8
 
 	// For each item.
 	actions                                               []string
@@ -42,7 +44,8 @@ func newAdjustCall() *adjustCall {
 
 	c.fast = newStatement("settle_v2", slices.Concat(c.args(shared...), receipts), c.columns(), columns, keep)
 	c.general = newStatement("adjust_v2",
-		slices.Concat(c.args(append(shared, "mode", "counter_of", "burst_of", "ends")...), receipts, []arg{{"actions", pgtype.TextArrayOID, &c.actions}}),
+		slices.Concat(c.args(append(shared, "mode", "counter_of", "burst_of", "zones", "anchors", "ends")...), receipts,
+			[]arg{{"actions", pgtype.TextArrayOID, &c.actions}, {"write_id", pgtype.Int8OID, &c.writeID}}),
 		c.columns(), append(columns, column{"locker", &c.row.locker}), keep)
 	return c
 }
@@ -136,4 +139,22 @@ func (s *session) answerAdjusted(n int, rows []adjustedRow) {
 		s.outcome.Results = append(s.outcome.Results, core.Result{State: unpack(row.state)})
 	}
 	s.answer(n)
+}
+
+// WriteLate settles quotas for requests that have long been answered. However often it is
+// called with one id, it takes effect once.
+func (s *Store) WriteLate(ctx context.Context, id int64, requests []*core.Request) error {
+	if s.FailingDurably() {
+		return ErrFailing
+	}
+	numbers := make([]int, len(requests))
+	for n := range numbers {
+		numbers[n] = n
+	}
+	c := newAdjustCall()
+	c.fill(requests, numbers)
+	c.fillReceipts(requests, numbers)
+	c.mode, c.lockTimeout, c.cleanVersion, c.writeID = string(modeWait), s.briefWait, -1, pgtype.Int8{Int64: id, Valid: true}
+	c.general.durable, c.general.background = true, true
+	return s.call(context.WithoutCancel(ctx), upkeepTimeout, c.general)
 }

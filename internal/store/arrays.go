@@ -31,6 +31,8 @@ type callArrays struct {
 	workspaces         sparse[pgtype.Text]
 	planLimits         sparse[pgtype.Int8]
 	holders            sparse[pgtype.Int8]
+	zones              sparse[pgtype.Text]
+	anchors            sparse[pgtype.Timestamptz]
 	costs              []int64
 
 	// For each request, its last item.
@@ -62,6 +64,8 @@ func (c *callArrays) args(names ...string) []arg {
 		{"workspaces", pgtype.TextArrayOID, &c.workspaces.values},
 		{"plan_limits", pgtype.Int8ArrayOID, &c.planLimits.values},
 		{"holders", pgtype.Int8ArrayOID, &c.holders.values},
+		{"zones", pgtype.TextArrayOID, &c.zones.values},
+		{"anchors", pgtype.TimestamptzArrayOID, &c.anchors.values},
 		{"costs", pgtype.Int8ArrayOID, &c.costs},
 		{"ends", pgtype.Int4ArrayOID, &c.ends},
 	}
@@ -83,6 +87,8 @@ func (c *callArrays) clear() {
 	c.workspaces.clear()
 	c.planLimits.clear()
 	c.holders.clear()
+	c.zones.clear()
+	c.anchors.clear()
 }
 
 // addCounter takes the number of requests that ask for the counter. Among equals, a
@@ -124,6 +130,8 @@ func (c *callArrays) fill(batch []*core.Request, numbers []int) {
 			}
 			c.counterOf, c.burstOf = append(c.counterOf, int4(position(c.counters, r.Items[i].Counter))), append(c.burstOf, int4(burstAt))
 			c.addItem(r, &r.Items[i], r.Items[i].Cost)
+			c.zones.add(pgtype.Text{String: r.Calendar.Zone.String(), Valid: true}, r.Calendar.Zone != nil)
+			c.anchors.add(pgtype.Timestamptz{Time: r.Calendar.Anchor.UTC(), Valid: true}, r.Calendar.Anchor != 0)
 		}
 		c.ends = append(c.ends, int4(len(c.costs)))
 	}

@@ -30,12 +30,8 @@ type breaker struct {
 	failures atomic.Uint64
 }
 
-func newBreaker(log *slog.Logger) *breaker {
-	return &breaker{
-		opened: make(chan struct{}, 1),
-		health: pgutil.NewHealth(log, slog.LevelWarn,
-			"pglimit: the database is failing; requests are decided by their failure mode", "pglimit: counting exactly again"),
-	}
+func newBreaker(log *slog.Logger, failing, recovered string) *breaker {
+	return &breaker{opened: make(chan struct{}, 1), health: pgutil.NewHealth(log, slog.LevelWarn, failing, recovered)}
 }
 
 // record counts the result of a call for requests.

@@ -25,7 +25,7 @@ type decidedRow struct {
 	resetsAt                                    pgtype.Timestamptz
 	state, burstState                           []int64
 	spilled                                     pgtype.Bool
-	busy                                        bool
+	busy, badZone                               bool
 }
 
 var verdicts = map[string]core.Verdict{"fits": core.Fits, "burst": core.FromBurst, "over": core.Over, "never": core.Never}
@@ -33,7 +33,7 @@ var verdicts = map[string]core.Verdict{"fits": core.Fits, "burst": core.FromBurs
 func newDecideCall() *decideCall {
 	c := new(decideCall)
 	args := c.args("mode", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms", "lockouts", "shadow",
-		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plan_limits", "costs", "holders", "ends")
+		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plan_limits", "costs", "holders", "zones", "anchors", "ends")
 	c.statement = newStatement("decide_v2", append(args, arg{"bursts", pgtype.Int4OID, &c.burstRows}), c.columns(),
 		[]column{
 			{"item", &c.item}, {"verdict", &c.verdict}, {"max_count", &c.row.limit}, {"remaining", &c.row.remaining},
@@ -42,7 +42,7 @@ func newDecideCall() *decideCall {
 		},
 		func(int) {
 			verdict, decided := verdicts[string(c.verdict)]
-			c.row.verdict, c.row.busy = verdict, !decided
+			c.row.verdict, c.row.busy, c.row.badZone = verdict, !decided, string(c.verdict) == "zone"
 			c.decided.put(c.item, c.row)
 		})
 	return c
@@ -66,9 +66,15 @@ func (s *session) decide(numbers []int, mode lockMode) error {
 	for _, n := range numbers {
 		r := s.batch[n]
 		rows := rest[:len(r.Items)]
-		if rest = rest[len(rows):]; rows[0].busy {
+		switch rest = rest[len(rows):]; {
+		case rows[0].badZone:
+			s.fail(n, core.ErrUnknownZone)
+			continue
+		case rows[0].busy:
 			s.skipped(n, rows[0].locker.Int64)
 			continue
+		case r.Calendar.Zone != nil:
+			s.zones[r.Calendar.Zone] = true
 		}
 		o.Admitted, o.Results = true, o.Results[:0]
 		for i := range rows {

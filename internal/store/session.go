@@ -2,6 +2,7 @@ package store
 
 import (
 	"hash/crc32"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -18,12 +19,16 @@ const (
 // A session turns one lane's batches into calls. It sends what it can down the fast path,
 // and the rest down the general one. It keeps its buffers from one batch to the next.
 type session struct {
-	store *Store
-	clock core.Clock
+	store   *Store
+	clock   core.Clock
+	durable bool
 
 	// slow holds counters that the fast path would turn away, because they were full or had spilled.
 	slow    map[core.Counter]struct{}
 	lockers lockers
+
+	// zones holds those that the database is known to know. Only the general path checks one.
+	zones map[*time.Location]bool
 
 	spenders  []*spendCall
 	deciding  *decideCall
@@ -37,10 +42,12 @@ type session struct {
 	settles, adjusts, general, peeks, contended []int
 }
 
-// NewDecider returns a decider for the use of one goroutine.
-func (s *Store) NewDecider() core.Decider {
+// NewDecider returns a decider for the use of one goroutine. The calls of a durable one wait for the disk.
+func (s *Store) NewDecider(durable bool) core.Decider { return s.newSession(durable) }
+
+func (s *Store) newSession(durable bool) *session {
 	return &session{
-		store: s, clock: s.config.Clock,
+		store: s, clock: s.config.Clock, durable: durable, zones: make(map[*time.Location]bool),
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
 		spenders: newSpendCalls(), deciding: newDecideCall(), adjusting: newAdjustCall(),
 	}
@@ -77,11 +84,11 @@ func (s *session) route() {
 	for n, r := range s.batch {
 		it := &r.Items[0]
 		_, slow := s.slow[it.Counter]
-		fast := len(r.Items) == 1 && !slow && !s.skipping
+		fast := len(r.Items) == 1 && !slow && !s.skipping && (r.Calendar.Zone == nil || s.zones[r.Calendar.Zone])
 		switch spender := s.spenderOf(it.Policy); {
 		case r.Op == core.Peek:
 			s.peeks = append(s.peeks, n)
-		case r.Op == core.Settle && fast && !r.Receipts[0].Burst:
+		case r.Op == core.Settle && fast && !r.Receipts[0].Burst && !it.IsQuota():
 			s.settles = append(s.settles, n)
 		case r.Op != core.Allow:
 			s.adjusts = append(s.adjusts, n)
@@ -113,6 +120,7 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
 	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait //nolint:gosec // It has 31 bits.
+	st.durable = s.durable
 	sent := s.clock.Now()
 	if err := s.store.send(st); err != nil || st.rows == 0 {
 		return err

@@ -32,7 +32,7 @@ type spentRow struct {
 
 // newSpendCalls lists the algorithms that have a fast path. Any other takes the general one.
 func newSpendCalls() []*spendCall {
-	return []*spendCall{newSpendCall(core.Fixed), newSpendCall(core.Rolling), newSpendCall(core.TokenBucket, "capacities")}
+	return []*spendCall{newSpendCall(core.Fixed), newSpendCall(core.Rolling), newSpendCall(core.TokenBucket, "capacities"), newSpendCall(core.Quota)}
 }
 
 func newSpendCall(algorithm core.Algorithm, ownArgs ...string) *spendCall {

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -18,6 +19,7 @@ type statement struct {
 	row      func(n int) // called after row n is scanned into the columns
 
 	background bool // no request waits for its result
+	durable    bool // it waits for the disk, as the server's synchronous_commit has it
 
 	sql     string
 	oids    []uint32
@@ -64,6 +66,11 @@ var binary = []int16{pgtype.BinaryFormatCode}
 // readCommitted ends with its transaction, so it is safe behind a pooler.
 const readCommitted = "SET transaction_isolation = 'read committed'"
 
+// A durable statement commits first, which frees its counters, and only then waits: see flush_v2.
+const beginDurable = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+var endDurable = []string{"COMMIT", "SELECT FROM pglimit.flush_v2()"}
+
 // run sends the statement as a transaction of its own, in one round trip.
 func (s *statement) run(ctx context.Context, c *conn, prepare, setIsolation bool) (err error) {
 	s.rows = 0
@@ -84,29 +91,40 @@ func (s *statement) run(ctx context.Context, c *conn, prepare, setIsolation bool
 	}
 
 	switch {
+	case s.durable:
+		return s.runBetween(ctx, c, prepared, beginDurable, endDurable...)
 	case setIsolation:
-		return s.runReadCommitted(ctx, c, prepared)
+		return s.runBetween(ctx, c, prepared, readCommitted)
 	case prepared != nil:
 		return s.read(c, c.PgConn().ExecStatement(ctx, prepared, s.encoded, binary, binary))
 	}
 	return s.read(c, c.PgConn().ExecParams(ctx, s.sql, s.encoded, s.oids, binary, binary))
 }
 
-func (s *statement) runReadCommitted(ctx context.Context, c *conn, prepared *pgconn.StatementDescription) error {
+func (s *statement) runBetween(ctx context.Context, c *conn, prepared *pgconn.StatementDescription, before string, after ...string) error {
 	var batch pgconn.Batch
-	batch.ExecParams(readCommitted, nil, nil, nil, nil)
+	batch.ExecParams(before, nil, nil, nil, nil)
 	if prepared != nil {
 		batch.ExecPrepared(prepared.Name, s.encoded, binary, binary)
 	} else {
 		batch.ExecParams(s.sql, s.encoded, s.oids, binary, binary)
 	}
+	for _, sql := range after {
+		batch.ExecParams(sql, nil, nil, nil, nil)
+	}
+
 	results := c.PgConn().ExecBatch(ctx, &batch)
 	var err error
-	for err == nil && results.NextResult() {
-		err = s.read(c, results.ResultReader())
+	for n := 0; err == nil && results.NextResult(); n++ {
+		if n == 1 {
+			err = s.read(c, results.ResultReader())
+		} else {
+			_, err = results.ResultReader().Close()
+		}
 	}
-	if closed := results.Close(); closed != nil {
-		return closed
+	err = cmp.Or(results.Close(), err)
+	if !c.IsClosed() && c.PgConn().TxStatus() != 'I' && c.PgConn().Exec(ctx, "ROLLBACK").Close() != nil {
+		_ = c.Close(ctx) // The pool drops it.
 	}
 	return err
 }

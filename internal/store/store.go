@@ -6,6 +6,7 @@ package store
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"strconv"
@@ -40,6 +41,10 @@ type Store struct {
 	config  Config
 	pool    *pool
 	breaker *breaker
+
+	// durable opens alone while only quotas fail, as when a synchronous standby is gone.
+	durable *breaker
+
 	held    heldLog
 	prepare bool
 
@@ -64,9 +69,12 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	milliseconds := func(d time.Duration) string { return strconv.FormatInt(max(d.Milliseconds(), 1), 10) }
 	login := newLogin(config.Pool, config.Timeout)
 	s := &Store{
-		config:    config,
-		pool:      newPool(login, config.Clock, config.Timeout),
-		breaker:   newBreaker(config.Logger),
+		config: config,
+		pool:   newPool(login, config.Clock, config.Timeout),
+		breaker: newBreaker(config.Logger,
+			"pglimit: the database is failing; requests are decided by their failure mode", "pglimit: counting exactly again"),
+		durable: newBreaker(config.Logger,
+			"pglimit: durable commits time out; requests with a quota are decided by their failure mode", "pglimit: counting quotas exactly again"),
 		held:      newHeldLog(config.Logger),
 		prepare:   config.Pool.ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement,
 		briefWait: milliseconds(config.Timeout / 10),
@@ -95,6 +103,14 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 			// A server that is new to these statements plans them, which a short timeout need not cover.
 			return s.probe(background, max(config.Timeout, time.Second))
 		}, func() { signal(s.changed) })
+	})
+	s.running.Go(func() {
+		s.durable.watch(background, func() error {
+			if s.breaker.open.Load() {
+				return ErrFailing
+			}
+			return s.call(background, config.Timeout, newStatement("flush_v2", nil, nil, []column{{"flush_v2", nil}}, nil))
+		}, func() {})
 	})
 	return s, nil
 }
@@ -131,8 +147,11 @@ func (s *Store) Grow(n int) { s.pool.grow(n) }
 // Failing reports whether the breaker is open.
 func (s *Store) Failing() bool { return s.breaker.open.Load() }
 
+// FailingDurably reports whether durable requests are turned away.
+func (s *Store) FailingDurably() bool { return s.Failing() || s.durable.open.Load() }
+
 // Failures counts the calls to decide or to probe that have failed.
-func (s *Store) Failures() uint64 { return s.breaker.failures.Load() }
+func (s *Store) Failures() uint64 { return s.breaker.failures.Load() + s.durable.failures.Load() }
 
 // Now estimates the database's time, for use while it cannot be asked.
 func (s *Store) Now() core.Time {
@@ -174,6 +193,8 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) 
 		case code == pgerrcode.SerializationFailure && !setIsolation:
 			s.setIsolation.Store(true)
 		case fault != nil && resent < maxConns && ctx.Err() == nil && neverRan(err, st):
+		case err != nil && st.durable && !neverRan(err, st) && !rolledBack(err, st):
+			return fmt.Errorf("%w: %w", core.ErrMaybeDone, err)
 		default:
 			return err
 		}
@@ -194,6 +215,12 @@ func neverRan(err error, st *statement) bool {
 	return pgconn.SafeToRetry(err) || st.rows == 0 && (code == pgerrcode.AdminShutdown || code == pgerrcode.IdleSessionTimeout)
 }
 
+// rolledBack reports whether the server itself has refused a statement before its commit.
+func rolledBack(err error, st *statement) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && st.rows == 0 && pgErr.SeverityUnlocalized == "ERROR" && !pgerrcode.IsConnectionException(pgErr.Code)
+}
+
 // IsLockTimeout reports whether a call gave up waiting for a lock, and rolled back.
 func IsLockTimeout(err error) bool {
 	code := pgutil.Code(err)
@@ -205,11 +232,18 @@ var ErrFailing = errors.New("the database is failing")
 
 // send makes a call for requests, and counts its result towards the breaker.
 func (s *Store) send(st *statement) error {
-	if s.Failing() {
+	if s.Failing() || st.durable && s.FailingDurably() {
 		return ErrFailing
 	}
 	err := s.call(context.Background(), s.config.Timeout, st)
-	if !IsLockTimeout(err) {
+	switch timedOut := errors.Is(err, context.DeadlineExceeded); {
+	case IsLockTimeout(err):
+	case st.durable && timedOut:
+		s.durable.record(err)
+	case st.durable && err == nil:
+		s.durable.record(nil)
+		fallthrough
+	default:
 		s.breaker.record(err)
 	}
 	return err

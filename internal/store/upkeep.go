@@ -35,7 +35,8 @@ func (s *Store) lockTimeoutArg() arg { return arg{"lock_timeout", pgtype.TextOID
 // A definition is a row of pglimit.policies.
 type definition struct {
 	MaxRequests    int64          `json:"max_requests"`
-	WindowSeconds  int64          `json:"window_seconds"`
+	WindowSeconds  int64          `json:"window_seconds,omitzero"`
+	Period         string         `json:"period,omitzero"`
 	Algorithm      core.Algorithm `json:"algorithm"`
 	Per            core.Scope     `json:"per"`
 	PerApp         bool           `json:"per_app"`
@@ -47,16 +48,22 @@ type definition struct {
 	Unit           string         `json:"unit,omitzero"`
 }
 
+var periodNames = map[time.Duration]string{core.Day: "day", core.Week: "week", core.Month: "month"}
+
 // Declare records that this instance, which started uptime ago, uses its policies. It returns
 // the names of those that have long had another definition in use too.
 func (s *Store) Declare(ctx context.Context, uptime time.Duration) (conflicts []string, err error) {
 	definitions := make(map[string]definition, len(s.config.Policies))
 	for _, p := range s.config.Policies {
-		definitions[p.Name] = definition{
+		d := definition{
 			MaxRequests: p.Limit, WindowSeconds: int64(p.Window / time.Second), Algorithm: p.Algorithm, Per: p.Per, PerApp: p.PerApp,
 			BurstFactor: p.BurstFactor, BurstSeconds: int64(p.BurstFor / time.Second), Shadow: p.Shadow,
 			Capacity: p.Capacity, LockoutSeconds: int64(p.Lockout / time.Second), Unit: p.Unit,
 		}
+		if p.Algorithm == core.Quota {
+			d.WindowSeconds, d.Period = 0, periodNames[p.Window]
+		}
+		definitions[p.Name] = d
 	}
 	document, err := json.Marshal(definitions)
 	if err != nil {

@@ -1,6 +1,6 @@
 // Package upkeep is the limiter's background work: declaring its policies, copying the
-// overrides, writing the denial log and sweeping. No decision waits for any of it, and it
-// stops a few minutes after the last request. It knows no SQL.
+// overrides, writing late quota usage and the denial log, and sweeping. No decision waits
+// for any of it, and it stops a few minutes after the last request. It knows no SQL.
 package upkeep
 
 import (
@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pglimit/pglimit/internal/backlog"
 	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/denials"
 	"github.com/pglimit/pglimit/internal/memory"
@@ -38,6 +39,7 @@ type Config struct {
 	Logger   *slog.Logger
 	Activity *pgutil.Activity
 	Denials  *denials.Log
+	Backlog  *backlog.Backlog
 
 	// Overrides is kept as a copy of the overrides of the named Policies.
 	Overrides *memory.Overrides
@@ -54,7 +56,7 @@ type Upkeep struct {
 	declareAt core.Instant
 	copy      copyState
 
-	sweeping, logging, syncing, conflicts *pgutil.Health
+	sweeping, logging, billing, syncing, conflicts *pgutil.Health
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -68,6 +70,7 @@ func Start(ctx context.Context, config Config) *Upkeep {
 	u := &Upkeep{
 		Config: config, started: config.Clock.Now(),
 		sweeping: health("sweeping"), logging: health("writing the denial log"), syncing: health("syncing policies and overrides"),
+		billing:   health("writing quota usage"),
 		conflicts: pgutil.NewHealth(config.Logger, slog.LevelWarn, "pglimit: instances disagree on the definition of a policy", ""),
 	}
 	u.sync(ctx, true, func(time.Duration) {})
@@ -85,6 +88,7 @@ func Start(ctx context.Context, config Config) *Upkeep {
 		})
 	})
 	u.running.Go(func() { u.keepInSync(ctx, ticked) })
+	u.running.Go(func() { u.keepBacklogEmpty(ctx) })
 	if config.SweepInterval > 0 {
 		sweeper := u.NewSweeper(config.SweepInterval * 3 / 4)
 		u.running.Go(func() { config.Activity.Repeat(ctx, config.SweepInterval, sweeper.Step) })
@@ -92,10 +96,11 @@ func Start(ctx context.Context, config Config) *Upkeep {
 	return u
 }
 
-// Stop ends the work, and writes what is left of the denial log.
+// Stop ends the work, and writes what is left of the backlog and the denial log.
 func (u *Upkeep) Stop() {
 	u.stop()
 	u.running.Wait()
+	u.writeLastUsage()
 	_ = u.WriteDenials(context.Background()) // It logs its own failure.
 }
 

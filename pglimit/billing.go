@@ -1,0 +1,121 @@
+package pglimit
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/pglimit/pglimit/internal/backlog"
+	"github.com/pglimit/pglimit/internal/batch"
+	"github.com/pglimit/pglimit/internal/core"
+)
+
+// billing keeps a quota's record equal to what was served when a caller's answer is not the
+// database's: in an outage, after a timeout, or when the caller has left. It puts the
+// difference in the backlog. Where it cannot know what the database did, it adds nothing,
+// so nothing is ever counted twice.
+type billing struct {
+	backlog *backlog.Backlog
+
+	// Each request holds a read lock until it is accounted for, so that Close can wait for all.
+	open sync.RWMutex
+}
+
+func (b *billing) wait() {
+	b.open.Lock()
+	defer b.open.Unlock()
+}
+
+// follow sends a job, and calls account with the database's outcome. It does so at once, or in
+// the background if the caller has got its answer without one. The job must not be changed
+// until then, unless it is reusable.
+func (l *Limiter) follow(ctx context.Context, j *batch.Job, answer func(error), account func(*core.Outcome)) {
+	l.billing.open.RLock()
+	j.Follow()
+	err := l.send(ctx, j)
+	theirs := core.Outcome{Err: j.Outcome.Err}
+	answer(err)
+	switch {
+	case !j.Reusable():
+		go func() {
+			defer l.billing.open.RUnlock()
+			account(j.Late())
+		}()
+		return
+	case err == nil && theirs.Err != nil:
+		account(&theirs)
+	}
+	l.billing.open.RUnlock()
+}
+
+// decideAndBill is decide for a request with a quota. For a degraded admission, inDoubt waits
+// until the database's part is over, and reports whether it is unknown if that counted the request.
+func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, inDoubt func() bool, err error) {
+	var (
+		served    *core.Outcome // a degraded admission
+		accounted chan struct{}
+		doubt     bool
+	)
+	l.follow(ctx, j, func(sendErr error) {
+		if binding, err = -1, sendErr; err == nil {
+			binding, err = l.decideFrom(j, r, d)
+		}
+		if d.Allowed && d.Degraded {
+			served, accounted = new(core.Outcome), make(chan struct{})
+			served.Set(&j.Outcome)
+			inDoubt = func() bool { <-accounted; return doubt }
+		}
+	}, func(o *core.Outcome) {
+		counted := o.Err == nil && o.Admitted
+		if served == nil {
+			if counted {
+				l.billing.oweAll(&j.Request, o, -1)
+			}
+			return
+		}
+		defer close(accounted)
+		if doubt = errors.Is(o.Err, core.ErrMaybeDone); !counted && !doubt {
+			l.billing.oweAll(&j.Request, served, 1)
+		}
+	})
+	return binding, inDoubt, err
+}
+
+// oweAll adds the costs of an admitted request's quotas to the backlog, or with a sign of -1 gives them back.
+func (b *billing) oweAll(r *core.Request, o *core.Outcome, sign int64) {
+	for i := range r.Items {
+		if it := &r.Items[i]; it.IsQuota() {
+			receipt := receiptOf(r, i, o)
+			if sign > 0 {
+				receipt.Generation = 0
+			}
+			b.backlog.Add(r, i, receipt, sign*it.Cost)
+		}
+	}
+}
+
+// settleAndBill is send for a settlement with a quota.
+func (l *Limiter) settleAndBill(ctx context.Context, j *batch.Job) (err error) {
+	l.follow(ctx, j, func(sendErr error) { err = sendErr }, func(o *core.Outcome) {
+		if o.Err == nil || errors.Is(o.Err, core.ErrMaybeDone) {
+			return
+		}
+		for i, receipt := range j.Request.Receipts {
+			if it := &j.Request.Items[i]; it.IsQuota() {
+				l.billing.backlog.Add(&j.Request, i, receipt, it.Cost-receipt.Cost)
+			}
+		}
+	})
+	return err
+}
+
+// oweForLocal settles the quotas of a reservation that was admitted in memory. If the estimate
+// may be missing from the record, nothing is taken off it.
+func (b *billing) oweForLocal(r *core.Request, inDoubt bool) {
+	for i, receipt := range r.Receipts {
+		if it := &r.Items[i]; it.IsQuota() && (it.Cost > receipt.Cost || !inDoubt) {
+			receipt.Generation = 0
+			b.backlog.Add(r, i, receipt, it.Cost-receipt.Cost)
+		}
+	}
+}
