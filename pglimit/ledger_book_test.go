@@ -152,6 +152,16 @@ func capacityOf(p pglimit.Policy, limit int64) int64 {
 	return min(max(scaled(int64(p.Capacity), limit, int64(p.Limit)), 1), core.MaxLimit)
 }
 
+// longestWait has no bound for a bucket's debt. Nor has it for a lock-out once the clock has
+// stepped back, because a step that stays within a fixed window leaves its end where it was.
+func (b *book) longestWait(p pglimit.Policy) time.Duration {
+	lockout := max(b.longestLockout, p.Lockout)
+	if b.algorithm == pglimit.TokenBucket || b.inDoubt && lockout > 0 {
+		return math.MaxInt64
+	}
+	return max(b.window, lockout)
+}
+
 // auditWait checks that the account falls to a level at the given time, and no sooner.
 func (b *book) auditWait(limit, level int64, at time.Time) error {
 	if after, _ := b.holds(limit, at); after > level {

@@ -132,7 +132,7 @@ func (l *ledger) auditResult(call limiterCall, p pglimit.Policy, result core.Res
 		return fmt.Errorf("the result is %+v, under a limit of %d", result, limit)
 	case (result.Verdict == core.Never) != (need > capacity) || result.Verdict == core.Never && wait != p.Window:
 		return fmt.Errorf("the result is %+v, for a cost of %d under a capacity of %d", result, need, capacity)
-	case wait <= 0 || wait > max(p.Window, own.longestLockout, p.Lockout) && p.Algorithm != pglimit.TokenBucket:
+	case wait <= 0 || wait > own.longestWait(p):
 		return fmt.Errorf("the wait is %v", wait)
 	case result.Verdict == core.Never:
 		return nil
