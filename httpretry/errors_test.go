@@ -48,6 +48,7 @@ func TestMistakesInSetUpFailAtOnce(t *testing.T) {
 		case r.Method == http.MethodConnect:
 			w.WriteHeader(http.StatusProxyAuthRequired)
 		case r.URL.Path == "/ssh":
+			_, _ = io.Copy(io.Discard, r.Body) // Closing on unread bytes would reset the connection.
 			conn, _, _ := http.NewResponseController(w).Hijack()
 			_, _ = io.WriteString(conn, "SSH-2.0\r\n")
 			_ = conn.Close()
@@ -90,11 +91,23 @@ func TestMistakesInSetUpFailAtOnce(t *testing.T) {
 	}
 }
 
+// refusingAddress returns the client's end of a connection, where nothing can listen.
+// A closed listener would not do: another test may get its port, and a process that is
+// being forked keeps it open for a moment.
+func refusingAddress(t *testing.T) string {
+	server := httptest.NewServer(http.NotFoundHandler())
+	t.Cleanup(server.Close)
+	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", server.Listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn.LocalAddr().String()
+}
+
 func TestAPostThatGotNoConnectionIsRetried(t *testing.T) {
 	t.Parallel()
-	server := httptest.NewServer(http.NotFoundHandler())
-	server.Close()
-	if n, err := attempts(&http.Transport{}, request(t.Context(), "POST", server.URL)); n != 2 || !strings.Contains(fmt.Sprint(err), "refused") {
+	if n, err := attempts(&http.Transport{}, request(t.Context(), "POST", "http://"+refusingAddress(t))); n != 2 || !strings.Contains(fmt.Sprint(err), "refused") {
 		t.Errorf("%v after %d attempts", err, n)
 	}
 
@@ -121,18 +134,25 @@ func TestAPostThatGotNoConnectionIsRetried(t *testing.T) {
 func TestAPostThatWasSentBeforeARefusalIsNotRetried(t *testing.T) {
 	t.Parallel()
 	var posts atomic.Int32
-	server := httptest.NewUnstartedServer(nil)
-	server.Config.Handler = http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+	server := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		if _, _ = io.Copy(io.Discard, r.Body); r.Method == http.MethodPost {
 			posts.Add(1)
-			_ = server.Listener.Close()
 			panic(http.ErrAbortHandler)
 		}
-	})
-	server.Start()
+	}))
 	defer server.Close()
-	base := server.Client().Transport
-	send(base, request(t.Context(), "GET", server.URL))
+	refusing := refusingAddress(t)
+	base := &http.Transport{DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+		if posts.Load() > 0 {
+			address = refusing
+		}
+		return new(net.Dialer).DialContext(ctx, network, address)
+	}}
+	// net/http resends only on a connection that it has reused. It gives one up if a
+	// request's body is slow to be written, so this request has none.
+	first := request(t.Context(), "GET", server.URL)
+	first.Body, first.ContentLength = nil, 0
+	send(base, first)
 	n, err := attempts(base, request(t.Context(), "POST", server.URL, "X-Idempotency-Key", "k"))
 	if n != 1 || posts.Load() != 1 || !strings.Contains(fmt.Sprint(err), "refused") {
 		t.Errorf("%v after %d attempts, of which %d arrived", err, n, posts.Load())
