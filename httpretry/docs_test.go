@@ -51,7 +51,7 @@ func TestDocsJavaScript(t *testing.T) {
 		"blocked":       {keyedPost, []answer{says(403, "X-Should-Retry", "false")}, nil},
 		"daily quota":   {keyedPost, []answer{says(429, "Retry-After", "10800", "X-RateLimit-Window", "86400")}, nil},
 		"past a window": {keyedPost, []answer{says(429, "Retry-After", "10800", "X-RateLimit-Window", "3600"), says(429, "Retry-After", "61", "X-RateLimit-Window", "60"), says(201)}, []int{60, 60}},
-		"lock-out":      {keyedPost, []answer{says(429, "Retry-After", "3600", "X-RateLimit-Window", "900", "Date", "Sat, 02 Jan 2027 12:00:00 GMT", "X-RateLimit-Reset", "1798894801")}, nil},
+		"reset agrees":  {keyedPost, []answer{says(429, "Retry-After", "10800", "X-RateLimit-Window", "60", "Date", "Sat, 02 Jan 2027 12:00:00 GMT", "X-RateLimit-Reset", "1798902000"), says(201)}, []int{60}},
 		"QUERY":         {strings.Replace(plainPost, "POST", "QUERY", 1), []answer{says(503), says(200)}, []int{2}},
 		"no key, cut":   {plainPost, []answer{says(0)}, nil},
 	} {

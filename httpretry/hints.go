@@ -84,18 +84,11 @@ func (h hints) holdFor() (time.Duration, bool) {
 	return wait, wait > 0
 }
 
-// rounding is how far apart two headers can put one moment.
-const rounding = 2 * time.Second
-
-// trulyExceeds reports whether wait is above maxWait for a reason that the response
-// shows: the limit's window is long, or its reset is far off, as in a lock-out or a
-// token bucket's debt. A wait that the reset contradicts, or that comes with no window,
-// may be a server's mistake. The slack covers the slots of a rolling window.
+// trulyExceeds reports whether wait is above maxWait because the limit's window is long.
+// A wait that is longer than its window, or has none, may be a server's mistake. A reset
+// that agrees proves nothing, because a server derives both from one value. The slack
+// covers rounding, and the slots of a rolling window.
 func (h hints) trulyExceeds(wait, maxWait time.Duration) bool {
-	if slack := h.window/60 + rounding; h.window == unknown || wait-slack <= h.window {
-		return min(wait, h.window) > maxWait
-	}
-	// Only a denial has a Retry-After to compare with the reset.
-	confirmed := !h.denied || h.retryAfter != unknown && h.reset != unknown && (h.retryAfter-h.reset).Abs() <= rounding
-	return wait > maxWait && confirmed
+	slack := h.window/60 + 2*time.Second
+	return min(wait, h.window) > maxWait && wait-slack <= h.window
 }

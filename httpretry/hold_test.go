@@ -30,7 +30,7 @@ func TestWhatHoldsTheNextRequest(t *testing.T) {
 		"cached 429":           {says(429, "Retry-After", "9", "Age", "5"), 0},
 		"passed on by a cache": {spent("Age", "0"), 30 * time.Second},
 		"never fits":           {says(429, "X-Should-Retry", "false", "Retry-After", "60", "X-RateLimit-Remaining", "0"), 0},
-		"a lock-out begins":    {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "3600", "X-RateLimit-Window", "900"), 0},
+		"beyond its window":    {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "10800", "X-RateLimit-Window", "60"), time.Minute},
 		"the last place":       {says(200, "X-RateLimit-Limit", "1", "X-RateLimit-Remaining", "0"), 0},
 		"daily quota":          {says(200, "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "10800", "X-RateLimit-Window", "86400"), 0},
 		"fractional count":     {says(200, "X-RateLimit-Remaining", "0.0", "X-RateLimit-Reset", "30"), 30 * time.Second},

@@ -53,8 +53,7 @@ type Transport struct {
 
 	// MaxWait caps each wait, because servers have asked for hours by mistake. A
 	// 429 is returned at once if its longer wait fits the window that it states, as
-	// with a daily quota, or if it states a window and its reset agrees with Retry-After,
-	// as in a lock-out. Up to a second of jitter comes on top. It is 60 s unless set.
+	// with a daily quota. Up to a second of jitter comes on top. It is 60 s unless set.
 	MaxWait time.Duration
 
 	// GenerateKeys gives a random Idempotency-Key to each request that needs one
