@@ -156,7 +156,7 @@ func TestReplayedHeaders(t *testing.T) {
 	inBothModes(t, func(t *testing.T, protect mode) {
 		h := protect(newApp(t, idempotency.Config{}), func(w http.ResponseWriter, _ *http.Request, _ int) {
 			w.WriteHeader(http.StatusEarlyHints)
-			for _, name := range []string{"Set-Cookie", "Authorization", "X-RateLimit-Remaining", "RateLimit", "RateLimit-Policy", "Vary", "Link", "Link"} {
+			for _, name := range []string{"Set-Cookie", "Authorization", "X-RateLimit-Remaining", "X-Rate-Limit-Remaining", "RateLimit", "RateLimit-Policy", "Vary", "Link", "Link"} {
 				w.Header().Add(name, "inner")
 			}
 			w.Header().Set("Content-Type", "image/png")

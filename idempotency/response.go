@@ -34,7 +34,8 @@ func replayable(name string) bool {
 		"retry-after", "date", "connection", "keep-alive", "trailer", "transfer-encoding", "upgrade":
 		return false
 	}
-	return !strings.HasPrefix(strings.TrimPrefix(name, "x-"), "ratelimit")
+	name = strings.TrimPrefix(name, "x-")
+	return !strings.HasPrefix(name, "ratelimit") && !strings.HasPrefix(name, "rate-limit")
 }
 
 var errResponseTooLarge = errors.New("the response's body is larger than Config.MaxResponseBytes")
