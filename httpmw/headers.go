@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"time"
-	"unsafe"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -118,13 +117,12 @@ type limitHeaders struct {
 	names  *headerNames
 	values [fieldCount]string // "" for a field that is not sent
 	room   room
-	now    int64    // in Unix seconds, on the decision's clock
-	text   [48]byte // holds the values if they fit, and so must be written only once
+	now    int64 // in Unix seconds, on the decision's clock
 }
 
-// format fills l from a decision. It cuts all values from one string, which needs no
-// allocation without the IETF fields. A concurrent policy has no window, and nobody
-// knows when its next place will be free, so it gets neither header.
+// format fills l from a decision. It cuts all values from one string, so that they take
+// one allocation. A concurrent policy has no window, and nobody knows when its next
+// place will be free, so it gets neither header.
 func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []pglimit.State, ietf bool, concurrent []string) {
 	l.names = names
 	if d.Policy == "" {
@@ -138,10 +136,7 @@ func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []p
 	omit := [fieldCount]bool{fieldReset: !timed, fieldResetAfter: !timed, fieldWindow: !timed, fieldBurstRemaining: !d.Burst}
 
 	var ends [fieldCount]int
-	text := l.text[:0]
-	if ietf {
-		text = make([]byte, 0, 192)
-	}
+	text := make([]byte, 0, 256)
 	for i, n := range [...]int64{
 		fieldLimit:          int64(d.Limit),
 		fieldRemaining:      int64(d.Remaining),
@@ -173,7 +168,7 @@ func (l *limitHeaders) format(names *headerNames, d pglimit.Decision, states []p
 	}
 	ends[fieldIETFPolicy] = len(text)
 
-	all, start := unsafe.String(unsafe.SliceData(text), len(text)), 0 // Nothing writes to text again.
+	all, start := string(text), 0
 	for i, end := range ends {
 		l.values[i], start = all[start:end], end
 	}
