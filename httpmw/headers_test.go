@@ -123,6 +123,21 @@ func TestProxiedResponseShowsOneLimit(t *testing.T) {
 	}
 }
 
+// The inner limit is not shown, but has the same window as the one that is.
+func TestAnUpstreamBehindStackedLimitersKeepsAllItsHeaders(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, perMinute("default", 5), perMinute("loose", 50))
+	outer, inner := g.middleware(httpmw.Config{}), g.middleware(httpmw.Config{Tier: httpmw.OneTier("loose")})
+	h := outer.Handler(inner.Handler(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Add("X-RateLimit-Limit", "9")
+		w.Header().Add("X-RateLimit-Remaining", "1")
+		w.Header().Add("X-RateLimit-Reset", "1893502800")
+		w.Header().Add("X-RateLimit-Window", "3600")
+	})))
+	expect(t, send(h, "GET /"), 200,
+		"X-RateLimit-Limit: 9", "X-RateLimit-Remaining: 1", "X-RateLimit-Reset: 1893502800", "X-RateLimit-Window: 3600")
+}
+
 func TestProxiedUpgradeShowsOneLimit(t *testing.T) {
 	t.Parallel()
 	upstream, err := url.Parse(listen(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

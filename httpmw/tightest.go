@@ -59,10 +59,11 @@ func (l *limitHeaders) reconcile(h http.Header, status int, restore bool) {
 	if l.isEmpty() || !restore && !l.othersIn(h, fieldCount) {
 		return
 	}
+	first := l.comesFirstIn(h)
 	for i, name := range l.names {
 		if values := h[name]; l.isOwn(i, values) {
 			delete(h, name)
-		} else if len(values) > 1 && values[0] == l.values[i] {
+		} else if first && len(values) > 1 && values[0] == l.values[i] {
 			h[name] = values[1:] // Header.Add has copied our value.
 		}
 	}
@@ -80,6 +81,17 @@ func (l *limitHeaders) reconcile(h http.Header, status int, restore bool) {
 // Another limiter's value may be equal to ours.
 func (l *limitHeaders) isOwn(field int, values []string) bool {
 	return len(values) == 1 && &values[0] == &l.values[field]
+}
+
+// comesFirstIn reports whether each of our fields that has several values starts with
+// ours. One such field proves nothing, because stacked limits often share a window.
+func (l *limitHeaders) comesFirstIn(h http.Header) bool {
+	for i, name := range l.names[:fieldIETFPolicy] {
+		if values := h[name]; l.values[i] != "" && len(values) > 1 && values[0] != l.values[i] {
+			return false
+		}
+	}
+	return true
 }
 
 // othersIn reports whether any field before end has a value that is not ours.
