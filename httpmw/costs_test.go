@@ -3,12 +3,14 @@ package httpmw_test
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
 	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"github.com/go-chi/chi/v5"
@@ -157,6 +159,8 @@ func fail(w http.ResponseWriter) { w.WriteHeader(http.StatusInternalServerError)
 
 func serverErrors(status int) bool { return status >= 500 }
 
+var unreadable = iotest.ErrReader(errors.New("the disk has failed"))
+
 func TestRefund(t *testing.T) {
 	t.Parallel()
 	g := newRig(t, perMinute("default", 50), perMinute("a", 50))
@@ -166,14 +170,15 @@ func TestRefund(t *testing.T) {
 		handler http.HandlerFunc
 		want    string
 	}{
-		"nothing written":   {func(http.ResponseWriter, *http.Request) {}, kept},
-		"404":               {http.NotFound, kept},
-		"503":               {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) }, refunded},
-		"500 after a 103":   {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusEarlyHints); fail(w) }, refunded},
-		"500 too late":      {func(w http.ResponseWriter, r *http.Request) { ok(w, r); fail(w) }, kept},
-		"500 with a cost":   {func(w http.ResponseWriter, r *http.Request) { costing(t, "a", 9)(w, r); fail(w) }, refunded},
-		"panic":             {func(http.ResponseWriter, *http.Request) { panic(errors.New("bug")) }, refunded},
-		"panic after a 200": {func(w http.ResponseWriter, r *http.Request) { ok(w, r); panic(errors.New("bug")) }, refunded},
+		"nothing written":         {func(http.ResponseWriter, *http.Request) {}, kept},
+		"404":                     {http.NotFound, kept},
+		"503":                     {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) }, refunded},
+		"500 after a 103":         {func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusEarlyHints); fail(w) }, refunded},
+		"500 after a failed copy": {func(w http.ResponseWriter, _ *http.Request) { _, _ = io.Copy(w, unreadable); fail(w) }, refunded},
+		"500 too late":            {func(w http.ResponseWriter, r *http.Request) { ok(w, r); fail(w) }, kept},
+		"500 with a cost":         {func(w http.ResponseWriter, r *http.Request) { costing(t, "a", 9)(w, r); fail(w) }, refunded},
+		"panic":                   {func(http.ResponseWriter, *http.Request) { panic(errors.New("bug")) }, refunded},
+		"panic after a 200":       {func(w http.ResponseWriter, r *http.Request) { ok(w, r); panic(errors.New("bug")) }, refunded},
 	} {
 		for _, hidden := range []bool{false, true} {
 			key, h := name+strconv.FormatBool(hidden), through(mw, hidden, httpmw.Rule{Also: []string{"a"}, Cost: 3}).Handler(c.handler)

@@ -109,6 +109,19 @@ func TestAClientThatHasItsResponseFindsItsPlaceFree(t *testing.T) {
 	}
 }
 
+func TestAnErrorAfterAFailedCopyArrivesWhole(t *testing.T) {
+	t.Parallel()
+	h := newExportRig(t).middleware(httpmw.Config{}).With(exportRule)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Length", "4")
+		if _, err := io.Copy(w, unreadable); err != nil {
+			http.Error(w, "the export failed", http.StatusInternalServerError)
+		}
+	}))
+	w := fetch(t, listen(t, h, false), "GET /", "")
+	expect(t, w, 500)
+	equal(t, "the body", w.Body.String(), "the export failed\n")
+}
+
 func TestAHeldResponseStillStreams(t *testing.T) {
 	t.Parallel()
 	read := make(chan struct{})

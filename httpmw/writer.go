@@ -79,9 +79,24 @@ func (w *responseWriter) body() io.Writer {
 	return w.ResponseWriter
 }
 
-func (w *responseWriter) Write(p []byte) (int, error)           { return w.body().Write(p) }
-func (w *responseWriter) WriteString(s string) (int, error)     { return io.WriteString(w.body(), s) }
-func (w *responseWriter) ReadFrom(src io.Reader) (int64, error) { return io.Copy(w.body(), src) }
+func (w *responseWriter) Write(p []byte) (int, error)       { return w.body().Write(p) }
+func (w *responseWriter) WriteString(s string) (int, error) { return io.WriteString(w.body(), s) }
+
+// sniffLength is how much of a body [http.DetectContentType] reads.
+const sniffLength = 512
+
+// ReadFrom implies no status until src has given a byte, as in net/http. A handler
+// whose source fails at once can still answer with an error.
+func (w *responseWriter) ReadFrom(src io.Reader) (start int64, err error) {
+	if w.status == 0 {
+		start, err = io.Copy(struct{ io.Writer }{w}, io.LimitReader(src, sniffLength))
+		if err != nil || start < sniffLength {
+			return start, err
+		}
+	}
+	rest, err := io.Copy(w.body(), src)
+	return start + rest, err
+}
 
 // FlushError and Unwrap serve [http.ResponseController].
 func (w *responseWriter) FlushError() error {
