@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"net/url"
 	"slices"
+	"strings"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -39,6 +41,7 @@ type account struct {
 	origin *admission // the request's first admission by this Middleware
 	first  *handler   // the handler that made it
 	uri    string     // the request's RequestURI at that point
+	url    *url.URL   // its URL, which a later middleware may rewrite in place
 	caller Caller
 	tier   string // from Config.Tier, unless the first rule had its own
 	rule   Rule   // the sum of the rules met so far
@@ -100,6 +103,9 @@ func (a *admission) Value(key any) any {
 	return a.Context.Value(key)
 }
 
+// String keeps fmt from printing the fields, which hold the request's credentials.
+func (a *admission) String() string { return "httpmw.admission" }
+
 // FromContext returns the decision that admitted a request, or the tightest one
 // if there were several. In [Config.Body] and [Config.Message], it returns the
 // denial behind a 429. It reports false for a request that was not counted.
@@ -113,14 +119,15 @@ func FromContext(ctx context.Context) (pglimit.Decision, bool) {
 // earlierAdmission returns the latest admission of r by h's Middleware, or nil.
 //
 // A batch endpoint may send requests of its own through the router, with the
-// context that it was given. Those must be counted. They are told apart by their
-// RequestURI, or by coming through the same handler as the batch did.
+// context that it was given. Those must be counted. They are told apart by coming
+// through the same handler as the batch did, by their RequestURI or, if they are
+// clones, by a path that stripping a prefix from the batch's would not give.
 func (h *handler) earlierAdmission(r *http.Request) *admission {
 	a := admissionIn(r.Context())
 	for a != nil && (a.first == nil || a.first.m != h.m) {
 		a = a.outer
 	}
-	if a == nil || a.first == h || a.uri != r.RequestURI {
+	if a == nil || a.first == h || a.uri != r.RequestURI || !strings.HasSuffix(a.url.Path, r.URL.Path) {
 		return nil
 	}
 	return a
@@ -138,7 +145,7 @@ func (h *handler) serveFirst(w http.ResponseWriter, r *http.Request, caller Call
 		return
 	}
 	a := h.m.newAdmission(r)
-	a.account = account{origin: a, first: h, uri: r.RequestURI, caller: caller, rule: rule}
+	a.account = account{origin: a, first: h, uri: r.RequestURI, url: r.URL, caller: caller, rule: rule}
 	if rule.Tier == "" {
 		a.tier = cmp.Or(h.m.cfg.Tier(r), pglimit.DefaultPolicy)
 	}

@@ -119,6 +119,16 @@ func TestFailuresLeakNothing(t *testing.T) {
 	}
 }
 
+func TestAPrintedContextShowsNoSecret(t *testing.T) {
+	t.Parallel()
+	h := newRig(t).middleware(httpmw.Config{}).Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprintf(w, "%v %+v", r.Context(), r.Context())
+	}))
+	if printed := send(h, "GET /", "Authorization: Bearer hunter2").Body.String(); printed == "" || strings.Contains(printed, "hunter2") {
+		t.Errorf("the context prints as %q", printed)
+	}
+}
+
 func TestDatabaseFailure(t *testing.T) {
 	t.Parallel()
 	failing := func(name string, mode pglimit.FailureMode) pglimit.Policy {

@@ -179,6 +179,11 @@ func TestRequestsInsideABatchAreEachCounted(t *testing.T) {
 	t.Parallel()
 	g := newRig(t, perMinute("default", 50))
 	mw := g.middleware(httpmw.Config{})
+	cloned := func(r *http.Request) *http.Request {
+		part := r.Clone(r.Context())
+		part.URL.Path = "/part"
+		return part
+	}
 	for name, c := range map[string]struct {
 		above func(http.Handler) http.Handler
 		part  func(*http.Request) *http.Request
@@ -188,11 +193,8 @@ func TestRequestsInsideABatchAreEachCounted(t *testing.T) {
 			part.Header = r.Header
 			return part
 		}},
-		"cloned": {mw.Handler, func(r *http.Request) *http.Request {
-			part := r.Clone(r.Context())
-			part.URL.Path = "/part"
-			return part
-		}},
+		"cloned":             {mw.Handler, cloned},
+		"cloned, With alone": {middleware.NoCache, cloned},
 	} {
 		mux, limit := http.NewServeMux(), mw.With(httpmw.Rule{})
 		h := c.above(mux)
@@ -204,6 +206,19 @@ func TestRequestsInsideABatchAreEachCounted(t *testing.T) {
 		})))
 		send(h, "GET /batch", "X-Key: "+name)
 		equal(t, "spent with "+name+" requests", g.spent(name), "default=4")
+	}
+}
+
+func TestARewrittenRequestSpendsOnce(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, perMinute("default", 50))
+	mw := g.middleware(httpmw.Config{})
+	for name, rewrite := range map[string]func(http.Handler) http.Handler{
+		"StripPrefix": middleware.StripPrefix("/old"),
+		"PathRewrite": middleware.PathRewrite("/old", "/new"),
+	} {
+		send(chi.Chain(mw.Handler, rewrite, mw.With(httpmw.Rule{})).HandlerFunc(ok), "GET /old/path", "X-Key: "+name)
+		equal(t, "spent behind "+name, g.spent(name), "default=1")
 	}
 }
 
