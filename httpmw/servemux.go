@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+
+	"github.com/go-chi/chi/v5"
 )
 
 // A pathAhead is the way of a request as far as the first handler that is neither
@@ -32,16 +34,16 @@ func (h *handler) follow(r *http.Request) pathAhead {
 	}
 }
 
-// hasRouteFor reports whether mux has a route for exactly the rule's pattern. A
-// route for a whole subtree does not count, because it may lead to a chi router.
+// hasRouteFor reports whether mux has a route for exactly the rule's pattern. A route
+// to a chi router does not count, nor does one for a subtree, which may lead to one.
 func hasRouteFor(mux *http.ServeMux, rule Rule) bool {
 	methods := []string{rule.Method}
 	if rule.Method == "" {
 		methods = []string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, "QUERY"}
 	}
 	for _, method := range methods {
-		_, pattern := mux.Handler(&http.Request{Method: method, URL: &url.URL{Path: rule.Pattern}})
-		if pattern != "" && !strings.HasSuffix(pattern, "/") && !strings.HasSuffix(pattern, "...}") {
+		h, pattern := mux.Handler(&http.Request{Method: method, URL: &url.URL{Path: rule.Pattern}})
+		if _, isChi := h.(chi.Router); !isChi && pattern != "" && !strings.HasSuffix(pattern, "/") && !strings.HasSuffix(pattern, "...}") {
 			return true
 		}
 	}

@@ -270,6 +270,17 @@ func (h hostRouter) Find(c *chi.Context, method, path string) string {
 	return h[""].Find(c, method, path)
 }
 
+func TestPatternsHoldInAChiRouterOnAnExactPathOfAServeMux(t *testing.T) {
+	t.Parallel()
+	g := newRig(t, perMinute("default", 50))
+	r, mux := chi.NewRouter(), http.NewServeMux()
+	r.Post("/export", ok)
+	mux.Handle("/export", r)
+	h := g.middleware(httpmw.Config{Rules: []httpmw.Rule{{Method: "POST", Pattern: "/export", Cost: 5}}}).Handler(mux)
+	expect(t, send(h, "POST /export"), 200)
+	equal(t, "spent", g.spent(""), "default=5")
+}
+
 func TestRouterWhoseRoutesPanic(t *testing.T) {
 	t.Parallel()
 	g := newRig(t)
