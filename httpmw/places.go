@@ -70,7 +70,7 @@ func (e *heldEnd) defersFlush() bool {
 // holdFor makes the response wait for the places of host and its guests.
 func (w *responseWriter) holdFor(host *admission) { w.host.Store(host) }
 
-// sendHeld ends the response, once its places are free. It fails only when the client has gone.
+// sendHeld sends what was held back. It fails only when the client has gone.
 func (w *responseWriter) sendHeld() {
 	if w.held == nil || w.hijacked {
 		return
@@ -81,6 +81,7 @@ func (w *responseWriter) sendHeld() {
 	if w.held.flushed {
 		_ = http.NewResponseController(w.ResponseWriter).Flush()
 	}
+	w.held = nil
 }
 
 // A placeConn is a hijacked connection that frees its request's places before it closes.

@@ -122,6 +122,20 @@ func TestAnErrorAfterAFailedCopyArrivesWhole(t *testing.T) {
 	equal(t, "the body", w.Body.String(), "the export failed\n")
 }
 
+func TestAResponseBeforeAHijackArrivesWhole(t *testing.T) {
+	t.Parallel()
+	h := newExportRig(t).middleware(httpmw.Config{}).With(exportRule)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Length", "4")
+		_, _ = io.WriteString(w, "done")
+		controller := http.NewResponseController(w)
+		_ = controller.Flush()
+		if conn, _, err := controller.Hijack(); err == nil {
+			_ = conn.Close()
+		}
+	}))
+	equal(t, "the body", fetch(t, listen(t, h, false), "GET /", "").Body.String(), "done")
+}
+
 func TestAHeldResponseStillStreams(t *testing.T) {
 	t.Parallel()
 	read := make(chan struct{})

@@ -115,6 +115,7 @@ func (w *responseWriter) FlushError() error {
 func (w *responseWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w *responseWriter) hijack() (net.Conn, *bufio.ReadWriter, error) {
+	w.sendHeld() // There is no later chance.
 	conn, buffer, err := http.NewResponseController(w.ResponseWriter).Hijack()
 	w.hijacked = w.hijacked || err == nil
 	if host := w.host.Load(); host != nil && err == nil {
