@@ -43,6 +43,9 @@ type entry struct {
 	workspace string
 	planLimit int64
 
+	// A quota's period may not have opened, and then holds only for the same calendar.
+	calendar core.Calendar
+
 	at                    core.Time
 	sent, received, until core.Instant
 }
@@ -101,7 +104,8 @@ func (c *Cache) find(r *core.Request, it *core.Item) *entry {
 }
 
 func (e *entry) matches(r *core.Request, it *core.Item) bool {
-	return e.Policy == it.Policy && e.App == it.App && e.planLimit == it.PlanLimit && e.workspace == r.Workspace
+	return e.Policy == it.Policy && e.App == it.App && e.planLimit == it.PlanLimit && e.workspace == r.Workspace &&
+		(!it.IsQuota() || e.calendar == r.Calendar)
 }
 
 // Learn keeps the counters of a denied request, and forgets those that a request has changed.
@@ -121,7 +125,7 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 	e := &entry{
 		Counter:   it.Clone(),
 		Standing:  memory.Standing{Limit: result.Limit, Shadow: result.Shadow, State: result.State, Burst: result.BurstState},
-		workspace: strings.Clone(r.Workspace), planLimit: it.PlanLimit,
+		workspace: strings.Clone(r.Workspace), planLimit: it.PlanLimit, calendar: r.Calendar,
 		at: o.At, sent: o.Sent, received: o.Received, until: o.Sent + MaxAge,
 	}
 	if it.Policy.Algorithm == core.Concurrent {
