@@ -10,7 +10,8 @@ import (
 	"github.com/pglimit/pglimit/internal/core"
 )
 
-// zones holds the zones that have been loaded, by the name that requests gave. It has room for all there are.
+// zones holds the zones that have been loaded, by their own names, so that all spellings of one
+// share its value. It has room for all there are.
 var zones, _ = lru.New[string, *time.Location](2048) // It fails only for a size below 1.
 
 // zoneName leaves out abbreviations such as CET, which PostgreSQL reads as having no summer
@@ -39,17 +40,20 @@ func loadZone(given string) (*time.Location, error) {
 		return zone, nil
 	}
 	if !zoneName.MatchString(name) {
-		return nil, invalid(`Zone is %.80q, must be UTC or an IANA name such as "Europe/Berlin"`, given)
+		return nil, invalid(`Zone is %.80q, must be UTC or an IANA name in the form "Europe/Berlin"`, given)
 	}
-	name = strings.Clone(name)
-	zone, err := time.LoadLocation(name)
+	usual := capitalized(name)
+	if zone, ok := zones.Peek(usual); ok {
+		return zone, nil
+	}
+	zone, err := time.LoadLocation(usual)
 	if err != nil {
-		zone, err = time.LoadLocation(capitalized(name))
+		zone, err = time.LoadLocation(strings.Clone(name))
 	}
 	if err != nil {
 		return nil, invalid("Zone is %q, which this machine's time zone database lacks; check its spelling, or import time/tzdata", given)
 	}
-	zones.Add(name, zone)
+	zones.Add(zone.String(), zone)
 	return zone, nil
 }
 

@@ -3,6 +3,7 @@ package pglimit
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/pglimit/pglimit/internal/batch"
@@ -19,6 +20,7 @@ func (l *Limiter) postgres() *postgres {
 // A Batcher makes a limiter's calls reach a lane together, and sees in which order they take effect.
 type Batcher struct {
 	*postgres
+	unused *batch.Queue
 
 	// The lane waits at the gate with the plug, while the batch gathers behind it.
 	gate    sync.Mutex
@@ -41,12 +43,19 @@ type Effect struct {
 func NewBatcher(l *Limiter) *Batcher {
 	b := &Batcher{postgres: l.postgres(), plug: batch.NewJob(), plugged: make(chan struct{})}
 	b.plug.Request.Items = []core.Item{{Counter: core.Counter{Policy: l.policies[0].core}}}
-	config := l.queueConfig(b.postgres, false)
+	hasQuota := slices.ContainsFunc(l.policies, func(p *policy) bool { return p.Algorithm == Quota })
+	config := l.queueConfig(b.postgres, hasQuota)
 	newDecider := config.NewDecider
 	config.NewDecider = func() core.Decider { return watchedDecider{b, newDecider()} }
 	b.queue.Close()
 	b.queue, l.backend = batch.New(config), b
+	b.unused, b.durable = b.durable, b.queue // Two queues would leave the order open.
 	return b
+}
+
+func (b *Batcher) close() {
+	b.durable = b.unused
+	b.postgres.close()
 }
 
 // Together starts the calls in order, lets those that are queued go as one batch, and

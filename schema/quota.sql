@@ -110,7 +110,7 @@ CREATE FUNCTION pglimit.quota_reset(c pglimit.counters, p_store boolean, p_at ti
 LANGUAGE plpgsql AS $$
 BEGIN
     c := pglimit.quota_reloaded(c, p_at);
-    IF p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN
+    IF p_store AND c.count <> 0 THEN
         PERFORM pglimit.record_usage(ARRAY[pglimit.delta_of(c, 0, -c.count)]);
     END IF;
     c.count      := 0;

@@ -62,7 +62,7 @@ func NewPeriod(p *core.Policy, c core.Calendar, lastEnd, at core.Time) (start, e
 	start, end = boundary(n), boundary(n+1)
 
 	if lastEnd > boundary(n-1) {
-		if lastEnd > start && end < lastEnd.Add(min(p.Window/2, 27*time.Hour)) {
+		if lastEnd > start && end < lastEnd.Add(min(p.Window, 4*core.Day)) {
 			end = boundary(n + 2)
 		}
 		start = lastEnd
@@ -88,17 +88,16 @@ func wallClock(at core.Time, zone *time.Location) time.Time {
 	return at.UTC().Add(time.Duration(offset) * time.Second)
 }
 
-// momentOf returns when the zone's clocks show wall. Where they skip or repeat it, it takes the
-// later reading as PostgreSQL does. time.Date promises neither.
+// momentOf returns when the zone's clocks first show wall or, where they skip it, when they
+// would have. time.Date promises neither.
 func momentOf(wall time.Time, zone *time.Location) core.Time {
-	under := func(t time.Time) time.Time {
+	underOffsetAt := func(t time.Time) core.Time {
 		_, offset := t.In(zone).Zone()
-		return wall.Add(-time.Duration(offset) * time.Second)
+		return core.TimeOf(wall.Add(-time.Duration(offset) * time.Second))
 	}
-	dayBefore := wall.Add(-core.Day).In(zone)
-	_, change := dayBefore.ZoneBounds()
-	if after := under(change); !change.IsZero() && !after.Before(change) {
-		return core.TimeOf(after)
+	before, after := underOffsetAt(wall.Add(-core.Day)), underOffsetAt(wall.Add(core.Day))
+	if !wallClock(before, zone).Equal(wall) && wallClock(after, zone).Equal(wall) {
+		return after
 	}
-	return core.TimeOf(under(dayBefore))
+	return before
 }

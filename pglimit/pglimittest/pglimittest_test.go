@@ -136,3 +136,23 @@ func TestPlacesAreKeptAcrossAdvance(t *testing.T) {
 	}
 	expectAllowed(t, lim, true)
 }
+
+func TestAQuotaKeepsWhatAnOutageAdmitted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		lim, db := pglimittest.New(t, pglimit.Config{
+			Policies: []pglimit.Policy{{Name: "default", Algorithm: pglimit.Quota, Period: pglimit.Month, Limit: 2}},
+		})
+		expectAllowed(t, lim, true)
+		db.SetDown(true)
+		for _, want := range []bool{true, false} {
+			if d, err := lim.Allow(t.Context(), request); err != nil || d.Allowed != want || !d.Degraded {
+				t.Errorf("got %+v and error %v, want a degraded decision with Allowed %t", d, err, want)
+			}
+		}
+		db.SetDown(false)
+		db.Advance(expectAllowed(t, lim, false).RetryAfter)
+		if d := expectAllowed(t, lim, true); d.Window != 29*24*time.Hour || d.Remaining != 1 {
+			t.Errorf("February 2000 starts with %+v", d)
+		}
+	})
+}
