@@ -844,15 +844,33 @@ CREATE TYPE pglimit.call AS (
     version    bigint,  -- of the last committed change
     suspended  text[],  -- the suspended policies, or NULL
     horizon    bigint,
-    has_resets boolean);
+    has_resets boolean,
+    waited     interval); -- for its turn, or NULL
+
+-- The lock's first key spells "pglt" in ASCII.
+CREATE FUNCTION pglimit.wait_for_turn(p_turn integer, p_timeout text) RETURNS interval
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_usual text        := current_setting('lock_timeout');
+    v_since timestamptz := clock_timestamp();
+BEGIN
+    PERFORM set_config('lock_timeout', p_timeout, true);
+    PERFORM pg_advisory_xact_lock(1885826164, p_turn);
+    v_usual := set_config('lock_timeout', v_usual, true);
+    RETURN clock_timestamp() - v_since;
+END $$;
+
+-- p_turn stands for a batch's busiest subject, and calls with the same one take turns.
+-- All who wait for a row wake up whenever it is updated, and start again in no order, so
+-- in a crowd some would starve. An advisory lock wakes one at a time, first come first
+-- served. Only limiters take it, so it is worth a longer timeout than a row is.
+-- Returns how long it has waited, or NULL if it did not have to.
+CREATE FUNCTION pglimit.take_turn(p_turn integer, p_timeout text) RETURNS interval
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN pglimit.wait_for_turn(p_turn, p_timeout) END;
 
 -- Prepares a transaction that decides. p_clean_version is a version at which the
 -- caller saw no pending reset, which spares looking for them until the next change.
---
--- p_turn stands for the batch's busiest subject, and calls with the same one take turns.
--- All who wait for a row wake up whenever it is updated, and start again in no order, so
--- in a crowd some would starve. An advisory lock wakes one at a time, first come first
--- served. Only limiters take it, so it is worth the longer p_turn_timeout.
 CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text)
 RETURNS pglimit.call
 LANGUAGE plpgsql AS $$
@@ -872,12 +890,7 @@ BEGIN
     v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
                            ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
 
-    -- The lock's first key spells "pglt" in ASCII.
-    IF NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN
-        PERFORM set_config('lock_timeout', p_turn_timeout, true);
-        PERFORM pg_advisory_xact_lock(1885826164, p_turn);
-        PERFORM set_config('lock_timeout', p_lock_timeout, true);
-    END IF;
+    v_call.waited := pglimit.take_turn(p_turn, p_turn_timeout);
     RETURN v_call;
 END $$;
 
@@ -885,7 +898,7 @@ END $$;
 -- returns a row for each counter that it has changed, in no particular order, and
 -- leaves the others to decide_v2 or adjust_v2.
 CREATE TYPE pglimit.spent AS (
-    decided_at timestamptz, version bigint, suspended text[],
+    decided_at timestamptz, version bigint, suspended text[], waited interval,
     key text, meter text, max_requests bigint, remaining bigint, resets_at timestamptz,
     generation bigint, total bigint, state bigint[]);
 
@@ -1026,7 +1039,7 @@ BEGIN
         count        = pglimit.fixed_used(c, v_now) + excluded.count
     WHERE pglimit.suits_fast_path(c, v_now) AND c.span = excluded.span
       AND pglimit.fixed_used(c, v_now) + excluded.count <= excluded.max_requests
-    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter,
               c.max_requests, c.max_requests - c.count, pglimit.fixed_falls_to(c), c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.max_requests) THEN pglimit.packed(c) END;
 END $$;
@@ -1221,7 +1234,7 @@ BEGIN
         slots        = pglimit.rolling_slots(c, v_now)
     WHERE pglimit.suits_fast_path(c, v_now)
       AND pglimit.rolling_used(c, v_now) + excluded.count <= excluded.max_requests
-    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter,
               c.max_requests, c.max_requests - c.count, c.window_start + c.span, c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.max_requests) THEN pglimit.packed(c) END;
 END $$;
@@ -1405,7 +1418,7 @@ BEGIN
     WHERE pglimit.suits_fast_path(c, v_now)
       AND (c.count + excluded.count <= excluded.capacity
            OR pglimit.bucket_fits(c, excluded.max_requests, excluded.capacity - excluded.count, v_micros))
-    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter, c.max_requests, c.capacity - c.count,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter, c.max_requests, c.capacity - c.count,
               v_now + pglimit.span_of((c.token_parts - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
 END $$;
@@ -1781,7 +1794,7 @@ BEGIN
             used    = least(q.used + excluded.used, 8e18::bigint),
             counted = q.counted + excluded.counted
     )
-    SELECT v_now, v_call.version, v_call.suspended, s.key, s.meter,
+    SELECT v_now, v_call.version, v_call.suspended, v_call.waited, s.key, s.meter,
            s.max_requests, s.max_requests - s.count, s.window_end, s.generation, NULL::bigint, s.state
     FROM spent s;
 END $$;
@@ -2057,7 +2070,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_zones text[], p_anchors timestamptz[],
     -- for each request, its last item
     p_ends integer[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[],
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
 LANGUAGE plpgsql SECURITY DEFINER
@@ -2066,7 +2079,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, NULL, NULL);
     v_counters pglimit.counters[] := pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of);
     v_own      integer            := cardinality(p_keys) - p_bursts;
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
@@ -2090,8 +2103,7 @@ BEGIN
     version   := v_call.version;
     suspended := v_call.suspended;
 
-    -- Lock.
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
+    -- What needs no lock comes first, because a crowd waits for all that follows its turn.
     decided_at := pglimit.clock();
     v_terms    := ARRAY(
         SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
@@ -2102,6 +2114,11 @@ BEGIN
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
              pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
+
+    -- Lock.
+    waited     := pglimit.take_turn(p_turn, p_turn_timeout);
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
+    decided_at := pglimit.clock();
     IF p_bursts > 0 THEN
         v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
         IF v_needed <> '{}' THEN
@@ -2263,7 +2280,7 @@ CREATE FUNCTION pglimit.settle_v2(
     -- for each counter
     p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[])
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
@@ -2291,7 +2308,7 @@ BEGIN
         WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
           AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
           AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
-        RETURNING v_now, v_call.version, v_call.suspended, d.i,
+        RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
                   CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
         RETURN;
     END IF;
@@ -2313,7 +2330,7 @@ BEGIN
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
                  unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
     WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
-    RETURNING v_now, v_call.version, v_call.suspended, d.i,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
@@ -2333,7 +2350,7 @@ CREATE FUNCTION pglimit.adjust_v2(
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
     p_ends integer[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[], locker bigint)
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[], locker bigint)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
@@ -2363,6 +2380,7 @@ BEGIN
     decided_at := pglimit.clock();
     version    := v_call.version;
     suspended  := v_call.suspended;
+    waited     := v_call.waited;
     FOR n IN 1 .. cardinality(v_counters) LOOP
         IF (v_counters[n]).newest_at > decided_at THEN
             v_counters[n] := pglimit.rewound(v_counters[n], decided_at);
@@ -2615,7 +2633,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true));
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL));
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 
@@ -4379,6 +4397,8 @@ BEGIN
     DROP FUNCTION pglimit.batch_rows;
     DROP TYPE pglimit.spent;
     DROP FUNCTION pglimit.begin_call;
+    DROP FUNCTION pglimit.take_turn;
+    DROP FUNCTION pglimit.wait_for_turn;
     DROP TYPE pglimit.call;
     DROP FUNCTION pglimit.append_spilled;
     DROP FUNCTION pglimit.read_spilled;

@@ -22,7 +22,7 @@ CREATE FUNCTION pglimit.settle_v2(
     -- for each counter
     p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[])
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[])
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
@@ -50,7 +50,7 @@ BEGIN
         WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
           AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
           AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
-        RETURNING v_now, v_call.version, v_call.suspended, d.i,
+        RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
                   CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
         RETURN;
     END IF;
@@ -72,7 +72,7 @@ BEGIN
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
                  unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
     WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
-    RETURNING v_now, v_call.version, v_call.suspended, d.i,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
@@ -92,7 +92,7 @@ CREATE FUNCTION pglimit.adjust_v2(
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
     p_ends integer[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], item integer, state bigint[], locker bigint)
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[], locker bigint)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET plan_cache_mode = force_generic_plan
@@ -122,6 +122,7 @@ BEGIN
     decided_at := pglimit.clock();
     version    := v_call.version;
     suspended  := v_call.suspended;
+    waited     := v_call.waited;
     FOR n IN 1 .. cardinality(v_counters) LOOP
         IF (v_counters[n]).newest_at > decided_at THEN
             v_counters[n] := pglimit.rewound(v_counters[n], decided_at);

@@ -11,15 +11,33 @@ CREATE TYPE pglimit.call AS (
     version    bigint,  -- of the last committed change
     suspended  text[],  -- the suspended policies, or NULL
     horizon    bigint,
-    has_resets boolean);
+    has_resets boolean,
+    waited     interval); -- for its turn, or NULL
+
+-- The lock's first key spells "pglt" in ASCII.
+CREATE FUNCTION pglimit.wait_for_turn(p_turn integer, p_timeout text) RETURNS interval
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_usual text        := current_setting('lock_timeout');
+    v_since timestamptz := clock_timestamp();
+BEGIN
+    PERFORM set_config('lock_timeout', p_timeout, true);
+    PERFORM pg_advisory_xact_lock(1885826164, p_turn);
+    v_usual := set_config('lock_timeout', v_usual, true);
+    RETURN clock_timestamp() - v_since;
+END $$;
+
+-- p_turn stands for a batch's busiest subject, and calls with the same one take turns.
+-- All who wait for a row wake up whenever it is updated, and start again in no order, so
+-- in a crowd some would starve. An advisory lock wakes one at a time, first come first
+-- served. Only limiters take it, so it is worth a longer timeout than a row is.
+-- Returns how long it has waited, or NULL if it did not have to.
+CREATE FUNCTION pglimit.take_turn(p_turn integer, p_timeout text) RETURNS interval
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN pglimit.wait_for_turn(p_turn, p_timeout) END;
 
 -- Prepares a transaction that decides. p_clean_version is a version at which the
 -- caller saw no pending reset, which spares looking for them until the next change.
---
--- p_turn stands for the batch's busiest subject, and calls with the same one take turns.
--- All who wait for a row wake up whenever it is updated, and start again in no order, so
--- in a crowd some would starve. An advisory lock wakes one at a time, first come first
--- served. Only limiters take it, so it is worth the longer p_turn_timeout.
 CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text)
 RETURNS pglimit.call
 LANGUAGE plpgsql AS $$
@@ -39,12 +57,7 @@ BEGIN
     v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
                            ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
 
-    -- The lock's first key spells "pglt" in ASCII.
-    IF NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN
-        PERFORM set_config('lock_timeout', p_turn_timeout, true);
-        PERFORM pg_advisory_xact_lock(1885826164, p_turn);
-        PERFORM set_config('lock_timeout', p_lock_timeout, true);
-    END IF;
+    v_call.waited := pglimit.take_turn(p_turn, p_turn_timeout);
     RETURN v_call;
 END $$;
 
@@ -52,7 +65,7 @@ END $$;
 -- returns a row for each counter that it has changed, in no particular order, and
 -- leaves the others to decide_v2 or adjust_v2.
 CREATE TYPE pglimit.spent AS (
-    decided_at timestamptz, version bigint, suspended text[],
+    decided_at timestamptz, version bigint, suspended text[], waited interval,
     key text, meter text, max_requests bigint, remaining bigint, resets_at timestamptz,
     generation bigint, total bigint, state bigint[]);
 

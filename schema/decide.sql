@@ -23,7 +23,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_zones text[], p_anchors timestamptz[],
     -- for each request, its last item
     p_ends integer[])
-RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[],
+RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
 LANGUAGE plpgsql SECURITY DEFINER
@@ -32,7 +32,7 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
+    v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, NULL, NULL);
     v_counters pglimit.counters[] := pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of);
     v_own      integer            := cardinality(p_keys) - p_bursts;
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
@@ -56,8 +56,7 @@ BEGIN
     version   := v_call.version;
     suspended := v_call.suspended;
 
-    -- Lock.
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
+    -- What needs no lock comes first, because a crowd waits for all that follows its turn.
     decided_at := pglimit.clock();
     v_terms    := ARRAY(
         SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
@@ -68,6 +67,11 @@ BEGIN
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
              pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
+
+    -- Lock.
+    waited     := pglimit.take_turn(p_turn, p_turn_timeout);
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
+    decided_at := pglimit.clock();
     IF p_bursts > 0 THEN
         v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
         IF v_needed <> '{}' THEN

@@ -164,7 +164,7 @@ BEGIN
             used    = least(q.used + excluded.used, 8e18::bigint),
             counted = q.counted + excluded.counted
     )
-    SELECT v_now, v_call.version, v_call.suspended, s.key, s.meter,
+    SELECT v_now, v_call.version, v_call.suspended, v_call.waited, s.key, s.meter,
            s.max_requests, s.max_requests - s.count, s.window_end, s.generation, NULL::bigint, s.state
     FROM spent s;
 END $$;

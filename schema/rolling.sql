@@ -183,7 +183,7 @@ BEGIN
         slots        = pglimit.rolling_slots(c, v_now)
     WHERE pglimit.suits_fast_path(c, v_now)
       AND pglimit.rolling_used(c, v_now) + excluded.count <= excluded.max_requests
-    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter,
               c.max_requests, c.max_requests - c.count, c.window_start + c.span, c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.max_requests) THEN pglimit.packed(c) END;
 END $$;

@@ -172,7 +172,7 @@ BEGIN
     WHERE pglimit.suits_fast_path(c, v_now)
       AND (c.count + excluded.count <= excluded.capacity
            OR pglimit.bucket_fits(c, excluded.max_requests, excluded.capacity - excluded.count, v_micros))
-    RETURNING v_now, v_call.version, v_call.suspended, c.key, c.meter, c.max_requests, c.capacity - c.count,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter, c.max_requests, c.capacity - c.count,
               v_now + pglimit.span_of((c.token_parts - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
 END $$;

@@ -94,16 +94,20 @@ func (ln *lane) run() {
 			ln.gather()
 		}
 
+		again := len(ln.busy)
 		taken, now := ln.take(closed)
+		if fresh := taken[again:]; len(fresh) > 0 {
+			ln.queue.measure(fresh, now)
+		}
 		for part := range slices.Chunk(taken, MaxBatch) {
-			ln.send(part, now, deliver)
+			ln.send(part, deliver)
 		}
 		size = len(taken)
 		ln.rest()
 	}
 }
 
-func (ln *lane) send(jobs []*Job, now core.Instant, deliver func(int, *core.Outcome)) {
+func (ln *lane) send(jobs []*Job, deliver func(int, *core.Outcome)) {
 	ln.sent, ln.requests = ln.sent[:0], ln.requests[:0]
 	for _, j := range jobs {
 		if j.finished() {
@@ -113,7 +117,6 @@ func (ln *lane) send(jobs []*Job, now core.Instant, deliver func(int, *core.Outc
 		}
 	}
 	if len(ln.requests) > 0 {
-		ln.queue.measure(ln.requests, now)
 		ln.decider.Decide(ln.requests, deliver)
 	}
 }

@@ -94,10 +94,10 @@ func (q *Queue) Close() {
 }
 
 // measure opens the second lane if the load calls for it.
-func (q *Queue) measure(batch []*core.Request, now core.Instant) {
+func (q *Queue) measure(batch []*Job, now core.Instant) {
 	// Hashing every request would cost more than the estimate is worth.
 	second := 0
-	if q.laneOf(batch[0]) != q.laneOf(batch[len(batch)-1]) {
+	if q.laneOf(&batch[0].Request) != q.laneOf(&batch[len(batch)-1].Request) {
 		second = len(batch)
 	}
 

@@ -14,7 +14,7 @@ type Decider interface {
 }
 
 var (
-	// ErrBusy means that a counter was locked, nothing was done, and the request should be sent again.
+	// ErrBusy means that a counter was locked or crowded, nothing was done, and the request should be sent again.
 	ErrBusy = errors.New("a counter is locked")
 
 	// ErrMaybeDone is wrapped by the error of a durable request whose reply was lost.

@@ -40,6 +40,12 @@ type callArrays struct {
 
 	counters, bursts []core.Counter
 	header
+	waited pgtype.Interval // for its turn
+}
+
+// columns are those that every row of a reply repeats.
+func (c *callArrays) columns() []column {
+	return append(c.header.columns(), column{"waited", &c.waited})
 }
 
 // args returns the arguments of the given names, after those that every call has.

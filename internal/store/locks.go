@@ -14,7 +14,7 @@ import (
 // A locked counter is either contended or held.
 //
 // A contended counter passes from one short transaction to the next. Instances that crowd
-// on one take turns (see begin_call), so their waits for the row itself are short. Where
+// on one take turns (see take_turn), so their waits for the row itself are short. Where
 // that is not enough, only a call that waits gets the counter, so the session waits longer.
 //
 // A held counter stays with one open transaction. That must cost only its own requests,

@@ -26,6 +26,7 @@ type session struct {
 	// slow holds counters that the fast path would turn away, because they were full or had spilled.
 	slow    map[core.Counter]struct{}
 	lockers lockers
+	crowds  crowds
 
 	// zones holds those that the database is known to know. Only the general path checks one.
 	zones map[*time.Location]bool
@@ -49,6 +50,7 @@ func (s *Store) newSession(durable bool) *session {
 	return &session{
 		store: s, clock: s.config.Clock, durable: durable, zones: make(map[*time.Location]bool),
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
+		crowds:   crowds{longest: s.config.Timeout / 4},
 		spenders: newSpendCalls(), deciding: newDecideCall(), adjusting: newAdjustCall(),
 	}
 }
@@ -81,11 +83,17 @@ func (s *session) route() {
 	for _, c := range s.spenders {
 		c.numbers = c.numbers[:0]
 	}
+	var now core.Instant
+	if len(s.crowds.subjects) > 0 {
+		now = s.clock.Now()
+	}
 	for n, r := range s.batch {
 		it := &r.Items[0]
 		_, slow := s.slow[it.Counter]
 		fast := len(r.Items) == 1 && !slow && !s.skipping && (r.Calendar.Zone == nil || s.zones[r.Calendar.Zone])
 		switch spender := s.spenderOf(it.Policy); {
+		case r.Op == core.Allow && s.crowds.holdsBack(r, now):
+			s.fail(n, core.ErrBusy)
 		case r.Op == core.Peek:
 			s.peeks = append(s.peeks, n)
 		case r.Op == core.Settle && fast && !r.Receipts[0].Burst && !it.IsQuota():
@@ -127,6 +135,7 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	}
 	received := s.clock.Now()
 	s.store.note(&c.header, received, c.meters.policies)
+	s.crowds.observe(c.busiest.Subject, time.Duration(c.waited.Microseconds)*time.Microsecond, sent)
 	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received}
 	return nil
 }
