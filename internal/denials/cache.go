@@ -84,6 +84,10 @@ func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
 	ahead := o.At - (earliest - earliest%microsecond)
 	o.At, o.Sent, o.Received, o.Cached = o.At-ahead, now, now, true
 	for i := range o.Results {
+		// Other keys may have used up the burst since, and then the shadow would have denied.
+		if o.Results[i].Shadow && o.Results[i].Verdict == core.FromBurst {
+			return false
+		}
 		if result := &o.Results[i]; r.Items[i].IsQuota() {
 			result.State = standings[i].State
 		} else if result.Verdict == core.Never || r.Items[i].Policy.Algorithm == core.Concurrent {
@@ -156,6 +160,9 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 // Forget drops the request's counters.
 func (c *Cache) Forget(r *core.Request) {
 	for i := range r.Items {
+		if r.Op == core.Settle && r.Receipts[i].Burst && r.Items[i].Cost < r.Receipts[i].Cost {
+			c.Clear() // The denial of any key in the workspace may rest on the burst that gets this refund.
+		}
 		counter := r.Items[i].Counter
 		outdated := func(e *entry) bool { return e.Counter == counter }
 		if entries, _ := c.subjects.Peek(counter.Subject); !slices.ContainsFunc(entries, outdated) {
