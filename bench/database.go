@@ -71,7 +71,8 @@ func (db *database) exec(ctx context.Context, sql string, args ...any) error {
 
 // empty drops the tables' files, and with them their dead rows and dirty pages.
 func (db *database) empty(ctx context.Context) error {
-	return db.exec(ctx, "TRUNCATE pglimit.counters, pglimit.counter_versions, pglimit.denials, pglimit.idempotency_keys, plain_counters, documents")
+	return db.exec(ctx, `TRUNCATE pglimit.counters, pglimit.counter_versions, pglimit.quota_periods, pglimit.quota_additions,
+		pglimit.denials, pglimit.idempotency_keys, plain_counters, documents`)
 }
 
 // connect returns a pool whose connections are all open, so that no round pays for a login.

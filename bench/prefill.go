@@ -18,8 +18,9 @@ const prefillSQL = `
 WITH RECURSIVE seed AS (
     DELETE FROM pglimit.counters c WHERE key = 'seed' RETURNING c AS counter, meter LIKE '%/rolling/%' AS rolling, span
 ), history (variant, counter, step, slots_left) AS (
-    SELECT variant, jsonb_populate_record(counter, '{"window_start": "epoch", "newest_at": "epoch"}'),
-           span / 60, CASE WHEN rolling THEN 60 + variant ELSE 1 END
+    SELECT variant,
+           CASE WHEN rolling THEN jsonb_populate_record(counter, '{"window_start": "epoch", "newest_at": "epoch"}') ELSE counter END,
+           span / 60, CASE WHEN rolling THEN 60 + variant ELSE 0 END
     FROM seed, generate_series(0, 19) AS variant
     UNION ALL
     SELECT variant, pglimit.charged(counter, pglimit.stored_terms(counter), 1, now() - step * slots_left), step, slots_left - 1
@@ -30,6 +31,10 @@ WITH RECURSIVE seed AS (
 INSERT INTO pglimit.counters
 SELECT c.* FROM variants, generate_series(0, $1::integer - 1) AS i,
      jsonb_populate_record(counters[i % 20 + 1], jsonb_build_object('key', ` + keySQL + `)) AS c`
+
+// prefillPeriodsSQL gives each quota's counter the recorded period that goes with it.
+const prefillPeriodsSQL = `
+SELECT pglimit.record_usage(array_agg(pglimit.delta_of(c, count, count))) FROM pglimit.counters c WHERE pglimit.is_quota(meter)`
 
 // prefill gives each of the first keys a live counter under each policy.
 func (db *database) prefill(ctx context.Context, policies []pglimit.Policy, keys int) error {
@@ -44,7 +49,10 @@ func (db *database) prefill(ctx context.Context, policies []pglimit.Policy, keys
 	if err := db.exec(ctx, prefillSQL, keys); err != nil {
 		return fmt.Errorf("prefill the counters: %w", err)
 	}
-	return db.exec(ctx, "VACUUM ANALYZE pglimit.counters")
+	if err := db.exec(ctx, prefillPeriodsSQL); err != nil {
+		return fmt.Errorf("prefill the quotas' periods: %w", err)
+	}
+	return db.exec(ctx, "VACUUM ANALYZE pglimit.counters, pglimit.quota_periods")
 }
 
 func (db *database) counters(ctx context.Context) (n int, err error) {

@@ -24,7 +24,7 @@ var shapesScenario = scenario{
 	name:  "shapes",
 	title: "Other algorithms, and reservations",
 	note: "The bucket refills 10 tokens a second and never runs dry. A reservation counts once, with its settling: " +
-		"it reserves 100 and settles at 150 or 50, or takes a concurrent place and frees it.",
+		"it reserves 100 and settles at 150 or 50, or takes a concurrent place and frees it. A quota's calls wait for the disk.",
 	metrics: rateAndLatency,
 	races: func(b *bench) (races []race) {
 		window := roomy(pglimit.DefaultPolicy, time.Minute)
@@ -42,6 +42,7 @@ var shapesScenario = scenario{
 		}{
 			{"fixed window", window, nil, 0},
 			{"token bucket", with(func(p *pglimit.Policy) { p.Algorithm, p.Limit, p.Capacity = pglimit.TokenBucket, 600, math.MaxInt32 }), nil, 0.9},
+			{"quota", with(func(p *pglimit.Policy) { p.Algorithm, p.Window, p.Period = pglimit.Quota, 0, pglimit.Month }), nil, 0.5},
 			{"Wait", window, (*pglimit.Limiter).Wait, 0},
 			{"lock-out", with(func(p *pglimit.Policy) { p.Lockout = time.Hour }), nil, 0},
 			{"reserve, settle more", window, settleAt(150), 0.4},
