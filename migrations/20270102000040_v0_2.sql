@@ -916,6 +916,12 @@ BEGIN ATOMIC
                                 p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
 END;
 
+-- Joins the table's rows to the counters of a batch. With a plain = on the key, the planner
+-- may walk the whole index once its statistics have seen a tiny table. ANY leaves it only the look-up.
+CREATE FUNCTION pglimit.is_counter(p_row_key text, p_row_meter text, p_key text, p_meter text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_row_key COLLATE "C" = ANY (ARRAY[p_key]) AND p_row_meter COLLATE "C" = p_meter;
+
 -- Whether the fast path may change this row. It reads the clock before it waits for
 -- the row's lock, so the row can be newer than its time.
 CREATE FUNCTION pglimit.suits_fast_path(c pglimit.counters, p_at timestamptz) RETURNS boolean
@@ -2037,7 +2043,7 @@ BEGIN
         revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
                         ELSE nextval('pglimit.counter_revisions') END
     FROM unnest(p_counters) WITH ORDINALITY AS n
-    WHERE p_changed[n.ordinality] AND (c.key, c.meter) = (n.key, n.meter);
+    WHERE p_changed[n.ordinality] AND pglimit.is_counter(c.key, c.meter, n.key, n.meter);
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -2305,7 +2311,7 @@ BEGIN
             revision = pglimit.next_revision(c.revision, v_call.horizon)
         FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of), unnest(p_costs), unnest(p_paid))
              AS d (i, key, m, cost, paid)
-        WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+        WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
           AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
           AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
         RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
@@ -2329,7 +2335,7 @@ BEGIN
         revision = pglimit.next_revision(c.revision, v_call.horizon)
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
                  unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
-    WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+    WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
     RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
@@ -4394,6 +4400,7 @@ BEGIN
     DROP FUNCTION pglimit.fixed_used;
     DROP FUNCTION pglimit.costs_without_resets;
     DROP FUNCTION pglimit.suits_fast_path;
+    DROP FUNCTION pglimit.is_counter;
     DROP FUNCTION pglimit.batch_rows;
     DROP TYPE pglimit.spent;
     DROP FUNCTION pglimit.begin_call;

@@ -47,7 +47,7 @@ BEGIN
             revision = pglimit.next_revision(c.revision, v_call.horizon)
         FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of), unnest(p_costs), unnest(p_paid))
              AS d (i, key, m, cost, paid)
-        WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+        WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
           AND c.span = p_spans[d.m] AND c.count < pglimit.highest_count()
           AND pglimit.fixed_still_counts(c, p_generations[d.i], pglimit.time_of(p_paid_at[d.i]), v_now)
         RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
@@ -71,7 +71,7 @@ BEGIN
         revision = pglimit.next_revision(c.revision, v_call.horizon)
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
                  unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
-    WHERE (c.key, c.meter) = (d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
+    WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
     RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;

@@ -83,6 +83,12 @@ BEGIN ATOMIC
                                 p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
 END;
 
+-- Joins the table's rows to the counters of a batch. With a plain = on the key, the planner
+-- may walk the whole index once its statistics have seen a tiny table. ANY leaves it only the look-up.
+CREATE FUNCTION pglimit.is_counter(p_row_key text, p_row_meter text, p_key text, p_meter text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_row_key COLLATE "C" = ANY (ARRAY[p_key]) AND p_row_meter COLLATE "C" = p_meter;
+
 -- Whether the fast path may change this row. It reads the clock before it waits for
 -- the row's lock, so the row can be newer than its time.
 CREATE FUNCTION pglimit.suits_fast_path(c pglimit.counters, p_at timestamptz) RETURNS boolean

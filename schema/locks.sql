@@ -104,5 +104,5 @@ BEGIN
         revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
                         ELSE nextval('pglimit.counter_revisions') END
     FROM unnest(p_counters) WITH ORDINALITY AS n
-    WHERE p_changed[n.ordinality] AND (c.key, c.meter) = (n.key, n.meter);
+    WHERE p_changed[n.ordinality] AND pglimit.is_counter(c.key, c.meter, n.key, n.meter);
 END $$;
