@@ -1436,6 +1436,7 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- The limit on work in progress. slots has a pair for each place: when its holder
 -- last renewed it, and who that is. A place that is not renewed ends one span later.
+-- The oldest comes first and a holder's places are side by side, so no request visits them all.
 
 CREATE FUNCTION pglimit.concurrent_capacity(p_limit bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
@@ -1445,17 +1446,18 @@ RETURN least(p_limit, 1000);
 CREATE FUNCTION pglimit.other_places(c pglimit.counters, p_holder bigint, p_at timestamptz) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_cutoff bigint   := pglimit.micros(p_at - c.span);
-    v_slots  bigint[] := c.slots;
-    v_places bigint[] := '{}';
+    v_cutoff bigint    := pglimit.micros(p_at - c.span);
+    v_slots  bigint[]  := coalesce(c.slots, '{}');
+    v_own    integer[] := CASE WHEN p_holder IS NOT NULL THEN array_positions(v_slots, p_holder) END;
+    v_first  integer   := 1;
 BEGIN
-    FOR n IN 1 .. coalesce(cardinality(v_slots), 0) BY 2 LOOP
-        IF v_slots[n] > v_cutoff AND v_slots[n + 1] IS DISTINCT FROM p_holder THEN
-            v_places := array_append(v_places, v_slots[n]);
-            v_places := array_append(v_places, v_slots[n + 1]);
-        END IF;
+    IF v_own <> '{}' THEN
+        v_slots := v_slots[:v_own[1] - 2] || v_slots[v_own[cardinality(v_own)] + 1:];
+    END IF;
+    WHILE v_slots[v_first] <= v_cutoff LOOP
+        v_first := v_first + 2;
     END LOOP;
-    RETURN v_places;
+    RETURN v_slots[v_first:];
 END $$;
 
 CREATE FUNCTION pglimit.concurrent_used(c pglimit.counters, p_at timestamptz) RETURNS bigint
