@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/pglimit/pglimit/internal/testdb"
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -46,5 +48,28 @@ func TestLoadFromManyCallersOnOneCounter(t *testing.T) {
 			f.fromCallers(t, limit*6/5, sized(200, 2000), fromAcme(policies...)).require(t, "the crowd", limit)
 			f.requireSilence(t)
 		})
+	}
+}
+
+func TestLoadOnTheHighestConcurrentLimit(t *testing.T) {
+	if !*long {
+		t.Skip("needs -long")
+	}
+	const limit = 1000
+	lim := startFaultLimiter(t, testdb.New(t).Pool, pglimit.Config{Policies: []pglimit.Policy{
+		{Name: pglimit.DefaultPolicy, Algorithm: pglimit.Concurrent, Limit: limit, Window: time.Minute},
+	}})
+	began := time.Now()
+	var callers errgroup.Group
+	for range limit + 200 {
+		callers.Go(func() error {
+			_, err := lim.Reserve(t.Context(), pglimit.Request{Key: "k"})
+			return err
+		})
+	}
+	requireFaultStep(t, callers.Wait())
+	t.Logf("all were decided in %v", time.Since(began))
+	if stats := lim.Stats().Policies[0]; stats.Exact.Admitted != limit || stats.Degraded != (pglimit.Outcomes{}) {
+		t.Errorf("got %+v, want %d admitted and none degraded", stats, limit)
 	}
 }
