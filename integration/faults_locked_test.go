@@ -73,3 +73,40 @@ func TestLockedCounterDegradesItsKeyAlone(t *testing.T) {
 		})
 	}
 }
+
+// A call that waits for the held counter keeps its workspace's counter locked meanwhile.
+func TestLockedCounterSparesItsWorkspaceOnEveryInstance(t *testing.T) {
+	t.Parallel()
+	for _, policies := range [][]string{{"key", "workspace"}, {"workspace", "key"}} {
+		t.Run(policies[0]+" first", func(t *testing.T) {
+			t.Parallel()
+			const timeout = 3 * time.Second
+			db := testdb.New(t)
+			limiters := make([]*pglimit.Limiter, 4)
+			for i := range limiters {
+				limiters[i] = startFaultLimiter(t, db.Pool, pglimit.Config{Timeout: timeout, Policies: []pglimit.Policy{
+					{Name: "key", Limit: pglimit.MaxLimit, Window: time.Hour},
+					{Name: "workspace", Limit: pglimit.MaxLimit, Window: time.Hour, Per: pglimit.PerWorkspace},
+				}})
+			}
+			awaitExactDecision(t, limiters[0].Allow, pglimit.Request{Key: "locked", Workspace: "acme", Policies: policies})
+			holdTransaction(t, db.URL, `UPDATE pglimit.counters SET count = 0 WHERE key = 'locked'`)
+
+			var wg sync.WaitGroup
+			for _, lim := range limiters {
+				for key, workspace := range map[string]string{"locked": "acme", "colleague": "acme", "stranger": "other"} {
+					wg.Go(func() {
+						for began := time.Now(); time.Since(began) < 2*timeout; time.Sleep(20 * time.Millisecond) {
+							d, err := lim.Allow(t.Context(), pglimit.Request{Key: key, Workspace: workspace, Policies: policies})
+							if err != nil || d.Degraded != (key == "locked") {
+								t.Errorf("the key %q got %+v and error %v", key, d, err)
+								return
+							}
+						}
+					})
+				}
+			}
+			wg.Wait()
+		})
+	}
+}

@@ -847,16 +847,19 @@ CREATE TYPE pglimit.call AS (
     has_resets boolean,
     waited     interval); -- for its turn, or NULL
 
--- The lock's first key spells "pglt" in ASCII.
+-- A call that has waited for its turn has that much less time for a row, so the two cannot add
+-- up to its timeout. Timeouts are in milliseconds. The lock's first key spells "pglt" in ASCII.
 CREATE FUNCTION pglimit.wait_for_turn(p_turn integer, p_timeout text) RETURNS interval
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_usual text        := current_setting('lock_timeout');
+    v_usual bigint      := pglimit.span_micros(current_setting('lock_timeout')::interval) / 1000;
     v_since timestamptz := clock_timestamp();
+    v_left  bigint;
 BEGIN
     PERFORM set_config('lock_timeout', p_timeout, true);
     PERFORM pg_advisory_xact_lock(1885826164, p_turn);
-    v_usual := set_config('lock_timeout', v_usual, true);
+    v_left    := p_timeout::bigint - pglimit.span_micros(clock_timestamp() - v_since) / 1000;
+    p_timeout := set_config('lock_timeout', least(v_usual, greatest(v_left, p_timeout::bigint / 5, 1))::text, true);
     RETURN clock_timestamp() - v_since;
 END $$;
 
@@ -1982,12 +1985,22 @@ BEGIN
     END;
 END $$;
 
--- The transaction that last locked a counter, or 0 if its row is not committed. One
--- that stays the same holds the counter. One that keeps changing is mere contention.
-CREATE FUNCTION pglimit.locker(p_key text, p_meter text) RETURNS bigint
+-- The transaction that last locked the first skipped counter at one of the positions: 0 if its
+-- row is not committed, and NULL if none was skipped. One that stays the same holds the
+-- counter. One that keeps changing is mere contention.
+CREATE FUNCTION pglimit.locker(p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[])
+RETURNS bigint
 LANGUAGE plpgsql AS $$
+DECLARE
+    n integer;
 BEGIN
-    RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c WHERE (c.key, c.meter) = (p_key, p_meter)), 0);
+    FOREACH n IN ARRAY p_positions LOOP
+        IF n > 0 AND (p_counters[n]).key IS NULL THEN
+            RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c
+                             WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]])), 0);
+        END IF;
+    END LOOP;
+    RETURN NULL;
 END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:
@@ -2187,7 +2200,7 @@ BEGIN
             item := i;
             IF v_busy IS NOT NULL OR v_bad_zone THEN
                 verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
-                locker  := pglimit.locker(p_keys[v_busy], p_meters[p_meter_of[v_busy]]);
+                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]]);
                 RETURN NEXT;
                 CONTINUE;
             END IF;
@@ -2343,8 +2356,8 @@ BEGIN
 END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
--- An item's action is "settle", "renew" or "reset". If its request was skipped because
--- of a lock, the row has a locker. A skipped reset is queued instead.
+-- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
+-- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
 -- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
@@ -2370,6 +2383,7 @@ DECLARE
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
     v_last     integer;
+    v_busy     boolean;
     t          pglimit.terms;
     r          pglimit.receipt;
     c          pglimit.counters;
@@ -2398,19 +2412,16 @@ BEGIN
 
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
-        IF p_mode = 'skip' AND p_actions[v_first] <> 'reset' THEN
-            locker := (SELECT pglimit.locker(p_keys[n], p_meters[p_meter_of[n]])
-                       FROM unnest(p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) AS n
-                       WHERE n > 0 AND (v_counters[n]).key IS NULL LIMIT 1);
-        END IF;
+        v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
+            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) IS NOT NULL;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;
             state := NULL;
             k     := p_counter_of[i];
             m     := p_meter_of[k];
-            IF locker IS NOT NULL THEN
-                NULL;
+            IF v_busy THEN
+                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]]);
             ELSIF (v_counters[k]).key IS NULL THEN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE

@@ -77,8 +77,8 @@ BEGIN
 END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
--- An item's action is "settle", "renew" or "reset". If its request was skipped because
--- of a lock, the row has a locker. A skipped reset is queued instead.
+-- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
+-- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
 -- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
@@ -104,6 +104,7 @@ DECLARE
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
     v_last     integer;
+    v_busy     boolean;
     t          pglimit.terms;
     r          pglimit.receipt;
     c          pglimit.counters;
@@ -132,19 +133,16 @@ BEGIN
 
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
-        IF p_mode = 'skip' AND p_actions[v_first] <> 'reset' THEN
-            locker := (SELECT pglimit.locker(p_keys[n], p_meters[p_meter_of[n]])
-                       FROM unnest(p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) AS n
-                       WHERE n > 0 AND (v_counters[n]).key IS NULL LIMIT 1);
-        END IF;
+        v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
+            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) IS NOT NULL;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;
             state := NULL;
             k     := p_counter_of[i];
             m     := p_meter_of[k];
-            IF locker IS NOT NULL THEN
-                NULL;
+            IF v_busy THEN
+                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]]);
             ELSIF (v_counters[k]).key IS NULL THEN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE

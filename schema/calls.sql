@@ -14,16 +14,19 @@ CREATE TYPE pglimit.call AS (
     has_resets boolean,
     waited     interval); -- for its turn, or NULL
 
--- The lock's first key spells "pglt" in ASCII.
+-- A call that has waited for its turn has that much less time for a row, so the two cannot add
+-- up to its timeout. Timeouts are in milliseconds. The lock's first key spells "pglt" in ASCII.
 CREATE FUNCTION pglimit.wait_for_turn(p_turn integer, p_timeout text) RETURNS interval
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_usual text        := current_setting('lock_timeout');
+    v_usual bigint      := pglimit.span_micros(current_setting('lock_timeout')::interval) / 1000;
     v_since timestamptz := clock_timestamp();
+    v_left  bigint;
 BEGIN
     PERFORM set_config('lock_timeout', p_timeout, true);
     PERFORM pg_advisory_xact_lock(1885826164, p_turn);
-    v_usual := set_config('lock_timeout', v_usual, true);
+    v_left    := p_timeout::bigint - pglimit.span_micros(clock_timestamp() - v_since) / 1000;
+    p_timeout := set_config('lock_timeout', least(v_usual, greatest(v_left, p_timeout::bigint / 5, 1))::text, true);
     RETURN clock_timestamp() - v_since;
 END $$;
 

@@ -132,7 +132,7 @@ BEGIN
             item := i;
             IF v_busy IS NOT NULL OR v_bad_zone THEN
                 verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
-                locker  := pglimit.locker(p_keys[v_busy], p_meters[p_meter_of[v_busy]]);
+                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]]);
                 RETURN NEXT;
                 CONTINUE;
             END IF;

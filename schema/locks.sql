@@ -41,12 +41,22 @@ BEGIN
     END;
 END $$;
 
--- The transaction that last locked a counter, or 0 if its row is not committed. One
--- that stays the same holds the counter. One that keeps changing is mere contention.
-CREATE FUNCTION pglimit.locker(p_key text, p_meter text) RETURNS bigint
+-- The transaction that last locked the first skipped counter at one of the positions: 0 if its
+-- row is not committed, and NULL if none was skipped. One that stays the same holds the
+-- counter. One that keeps changing is mere contention.
+CREATE FUNCTION pglimit.locker(p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[])
+RETURNS bigint
 LANGUAGE plpgsql AS $$
+DECLARE
+    n integer;
 BEGIN
-    RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c WHERE (c.key, c.meter) = (p_key, p_meter)), 0);
+    FOREACH n IN ARRAY p_positions LOOP
+        IF n > 0 AND (p_counters[n]).key IS NULL THEN
+            RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c
+                             WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]])), 0);
+        END IF;
+    END LOOP;
+    RETURN NULL;
 END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:

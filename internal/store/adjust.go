@@ -124,8 +124,8 @@ func (s *session) adjust(numbers []int, mode lockMode) error {
 	rest := c.adjusted.rows
 	for _, n := range numbers {
 		rows := rest[:len(s.batch[n].Items)]
-		if rest = rest[len(rows):]; rows[0].locker.Valid {
-			s.skipped(n, rows[0].locker.Int64)
+		if rest = rest[len(rows):]; slices.ContainsFunc(rows, func(row adjustedRow) bool { return row.locker.Valid }) {
+			s.skipped(n, func(i int) pgtype.Int8 { return rows[i].locker })
 		} else {
 			s.answerAdjusted(n, rows)
 		}

@@ -18,7 +18,7 @@ type decideCall struct {
 	decided numbered[decidedRow]
 }
 
-// A decidedRow has only a locker if its request was skipped.
+// A decidedRow is busy if its request was skipped, and then has a locker if its own item was locked.
 type decidedRow struct {
 	verdict                                     core.Verdict
 	limit, remaining, generation, total, locker pgtype.Int8
@@ -71,7 +71,7 @@ func (s *session) decide(numbers []int, mode lockMode) error {
 			s.fail(n, core.ErrUnknownZone)
 			continue
 		case rows[0].busy:
-			s.skipped(n, rows[0].locker.Int64)
+			s.skipped(n, func(i int) pgtype.Int8 { return rows[i].locker })
 			continue
 		case r.Calendar.Zone != nil:
 			s.zones[r.Calendar.Zone] = true

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgtype"
+
 	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/pgutil"
 )
@@ -22,7 +24,9 @@ import (
 // until the same transaction has held the counter for half the timeout.
 //
 // A call first waits only briefly. If that fails, it skips locked counters and learns who
-// has locked them. A locker that has changed by the next call means contention.
+// has locked them. A locker that has changed by the next call means contention. A request
+// waits again only if all of its locked counters are contended, because a call that waits
+// for a held one keeps the others locked meanwhile.
 
 // A lockMode says how a call takes its counters.
 type lockMode string
@@ -37,7 +41,8 @@ const (
 	// rememberLocker is how long a locker is remembered after it was last seen.
 	rememberLocker = time.Second
 
-	// patientFor is how long a session waits longer for locks after it has met contention.
+	// patientFor is how long a session waits longer for locks after it has met contention,
+	// and how long it does not after it has met a held counter.
 	patientFor = 10 * time.Second
 
 	maxLockers = 4096
@@ -47,8 +52,9 @@ var errHeld = errors.New("another transaction holds the counter")
 
 // lockers is what a session knows of who has locked its counters.
 type lockers struct {
-	seen         map[core.Counter]locker // by the first counter of a request that was skipped
-	patientUntil core.Instant
+	seen                    map[core.Counter]locker // a burst's goes by its item's own counter
+	patientUntil, waryUntil core.Instant
+	onlyContended           bool // the call in progress has only requests that have met contention
 }
 
 type locker struct {
@@ -62,7 +68,7 @@ func (l *lockers) skipping(now core.Instant) bool {
 	return len(l.seen) > 0
 }
 
-// observe notes that a request was skipped, and returns for how long its locker has been the
+// observe notes that a counter was skipped, and returns for how long its locker has been the
 // same. It reports contention if the locker has changed.
 func (l *lockers) observe(c core.Counter, xid int64, now core.Instant) (heldFor time.Duration, contended bool) {
 	lk, known := l.seen[c]
@@ -79,9 +85,16 @@ func (l *lockers) observe(c core.Counter, xid int64, now core.Instant) (heldFor 
 	return now - lk.first, false
 }
 
+func (l *lockers) forget(r *core.Request) {
+	for i := range r.Items {
+		delete(l.seen, r.Items[i].Counter)
+	}
+}
+
 // lockTimeout is how long the session's next call may wait for each lock.
 func (s *session) lockTimeout(mode lockMode) string {
-	if mode == modeWait && s.clock.Now() < s.lockers.patientUntil {
+	l, now := &s.lockers, s.clock.Now()
+	if mode == modeWait && (l.onlyContended || now < l.patientUntil && now >= l.waryUntil) {
 		return s.store.longWait
 	}
 	return s.store.briefWait
@@ -113,10 +126,12 @@ func (s *session) withLocks(numbers []int, call generalCall) {
 		return
 	}
 	for _, n := range s.contended {
-		delete(s.lockers.seen, s.batch[n].Items[0].Counter)
+		s.lockers.forget(s.batch[n])
 	}
 	s.becomePatient()
+	s.lockers.onlyContended = true
 	err := call(s.contended, modeWait)
+	s.lockers.onlyContended = false
 	if IsLockTimeout(err) {
 		err = core.ErrBusy
 	}
@@ -137,13 +152,20 @@ func tableIsLocked(err error) error {
 	return errors.New("a table of pglimit is locked: " + err.Error())
 }
 
-// skipped takes a request that a call has passed over because of the transaction xid.
-func (s *session) skipped(n int, xid int64) {
-	now := s.clock.Now()
-	switch heldFor, contended := s.lockers.observe(s.batch[n].Items[0].Counter, xid, now); {
-	case contended:
+// skipped takes a request that a call has passed over. lockerOf is NULL for an item that was not locked.
+func (s *session) skipped(n int, lockerOf func(item int) pgtype.Int8) {
+	now, longest, allContended := s.clock.Now(), time.Duration(0), true
+	for i, it := range s.batch[n].Items {
+		if xid := lockerOf(i); xid.Valid {
+			heldFor, contended := s.lockers.observe(it.Counter, xid.Int64, now)
+			longest, allContended = max(longest, heldFor), allContended && contended
+		}
+	}
+	switch {
+	case allContended:
 		s.contended = append(s.contended, n)
-	case heldFor >= s.store.config.Timeout/2:
+	case longest >= s.store.config.Timeout/2:
+		s.lockers.waryUntil = now + patientFor
 		s.store.held.note(now)
 		s.fail(n, errHeld)
 	default:

@@ -151,10 +151,11 @@ func (s *session) sendFast(c *callArrays, st *statement) (rows int, err error) {
 	return st.rows, err
 }
 
-// answer delivers the current outcome, which ends any doubt about the request's counters.
+// answer delivers the current outcome. That shows the request's counters to be free, unless it
+// is a peek or a reset, which need no lock.
 func (s *session) answer(n int) {
-	if len(s.lockers.seen) > 0 && s.batch[n].Op != core.Peek {
-		delete(s.lockers.seen, s.batch[n].Items[0].Counter)
+	if len(s.lockers.seen) > 0 && s.batch[n].Op != core.Peek && s.batch[n].Op != core.Reset {
+		s.lockers.forget(s.batch[n])
 	}
 	s.deliver(n, &s.outcome)
 }
