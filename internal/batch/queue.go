@@ -73,6 +73,11 @@ func (q *Queue) Submit(j *Job) error {
 // laneOf keeps requests that share a counter in one lane, mostly, so that they merge
 // rather than wait for each other's locks.
 func (q *Queue) laneOf(r *core.Request) uint64 {
+	// What frees a holder's places must not overtake the request that takes them, whose
+	// caller may have left. Only the first lane is always open.
+	if r.Holder != 0 {
+		return 0
+	}
 	subject := r.Key
 	for i := range r.Items {
 		if r.Items[i].Policy.Per == core.PerWorkspace {
