@@ -88,7 +88,9 @@ func (res *Reservation) keep(j *batch.Job) {
 	res.request.Items, res.request.Receipts = append(res.item[:0], j.Request.Items...), res.receipt[:0]
 	for i, it := range j.Request.Items {
 		receipt := notCounted
-		if res.Allowed && (!j.Outcome.Results[i].Verdict.Denies() || it.IsQuota()) {
+		// FailAdmit admits any number of places, and a renewal would make the database write them all.
+		tooMany := takesPlaces(it) && it.Cost > memory.MaxPlaces
+		if res.Allowed && (!j.Outcome.Results[i].Verdict.Denies() || it.IsQuota()) && !tooMany {
 			receipt = receiptOf(&j.Request, i, &j.Outcome)
 		}
 		res.request.Receipts = append(res.request.Receipts, receipt)

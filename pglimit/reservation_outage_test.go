@@ -128,3 +128,18 @@ func TestWaitGoesOnUnderFailLocal(t *testing.T) {
 		last = d.Reset
 	}
 }
+
+func TestABlindAdmissionBringsNoImpossibleNumberOfPlacesToTheDatabase(t *testing.T) {
+	t.Parallel()
+	f := startFailing(t, pglimit.FailAdmit, hourly(perMinute(1)), atATime("exports", 3))
+	end := f.outage()
+	var held []*pglimit.Reservation
+	for _, places := range []int{2, 1001} {
+		held = append(held, takePlaces(t, f.Limiter, 1, pglimit.Request{Key: "k", Policies: anExport.Policies, Costs: costs{"exports": places}})...)
+	}
+	end()
+	for _, res := range held {
+		res.Renew()
+	}
+	equal(t, "used", f.used(), "exports=2")
+}
