@@ -44,10 +44,10 @@ func (b *inProcess) do(_ context.Context, j *batch.Job) error {
 	b.database.Decide([]*core.Request{&j.Request}, func(_ int, o *core.Outcome) { j.Outcome.Set(o) })
 	if j.Outcome.Err != nil {
 		b.failed.Add(1)
-		return nil //nolint:nilerr // The failure mode takes it from here.
+	} else {
+		j.Outcome.Sent, j.Outcome.Received = j.Start, j.Start
+		b.learn(&j.Request, &j.Outcome)
 	}
-	j.Outcome.Sent, j.Outcome.Received = j.Start, j.Start
-	b.learn(&j.Request, &j.Outcome)
 	return nil
 }
 

@@ -118,7 +118,7 @@ func (l *Limiter) conclude(r *core.Request, o *core.Outcome, d *Decision, states
 	result := &o.Results[binding]
 	if l.describe(d, &r.Items[binding], result, o); !d.Allowed {
 		d.NeverFits = result.Verdict == core.Never
-		d.RetryAfter = (d.ResetAfter + time.Second - 1) / time.Second * time.Second
+		d.RetryAfter = (d.ResetAfter + time.Second - 1).Truncate(time.Second)
 	}
 	return binding
 }

@@ -44,7 +44,8 @@ type Outcome struct {
 
 // Set copies an outcome, and reuses o's memory.
 func (o *Outcome) Set(from *Outcome) {
-	results := append(o.Results[:0], from.Results...)
+	results := o.Results[:0]
+	results = append(results, from.Results...)
 	*o = *from
 	o.Results = results
 }

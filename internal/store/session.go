@@ -127,7 +127,7 @@ func (s *session) setSlow(c core.Counter, slow bool) {
 func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
-	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait //nolint:gosec // It has 31 bits.
+	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait
 	st.durable = s.durable
 	sent := s.clock.Now()
 	if err := s.store.send(st); err != nil || st.rows == 0 {
