@@ -1793,7 +1793,7 @@ BEGIN
         FROM (SELECT * FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
                                                p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now)
               OFFSET 0) AS d
-        WHERE (c.key, c.meter) = (d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
+        WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
           AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
         RETURNING c.key, c.meter, c.workspace, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
                   c.plan_limit, c.max_requests, c.count, c.generation, pglimit.packed(c) AS state, d.cost

@@ -15,7 +15,8 @@ func TestPlansMadeForATinyTableReadOnlyTheirOwnCounters(t *testing.T) {
 	db.Exec(t, "ALTER TABLE pglimit.counters SET (autovacuum_enabled = off)")
 	second := rolling(hourly(perMinute(100)))
 	second.Name = "second"
-	limiter := start(t, db, hourly(perMinute(100)), second)
+	limiter := start(t, db, hourly(perMinute(100)), second,
+		pglimit.Policy{Name: "daily", Algorithm: pglimit.Quota, Period: pglimit.Day, Limit: 100})
 	reserveAndCancel := func(policies ...string) {
 		testdb.Require(t, mustReserve(t, limiter, pglimit.Request{Key: "k", Policies: policies}).Cancel(t.Context()))
 	}
@@ -23,6 +24,7 @@ func TestPlansMadeForATinyTableReadOnlyTheirOwnCounters(t *testing.T) {
 		reserveAndCancel("default")
 		reserveAndCancel("second")
 		reserveAndCancel("default", "second")
+		allow(t, limiter, pglimit.Request{Key: "k", Policies: []string{"daily"}})
 	}
 
 	allow(t, limiter, pglimit.Request{Key: "k"})
@@ -34,8 +36,8 @@ func TestPlansMadeForATinyTableReadOnlyTheirOwnCounters(t *testing.T) {
 	limiter.Close()
 
 	const ofCounters = " FROM pg_stat_user_tables WHERE relid = 'pglimit.counters'::regclass"
-	eventually(t, "the limiter's session has reported its updates", func() bool {
-		return testdb.Value[int](t, db.Pool, "SELECT n_tup_upd"+ofCounters) >= 15
+	eventually(t, "the limiter's sessions have reported their updates", func() bool {
+		return testdb.Value[int](t, db.Pool, "SELECT n_tup_upd"+ofCounters) >= 17
 	})
 	if read := testdb.Value[int](t, db.Pool, "SELECT seq_tup_read + idx_tup_fetch"+ofCounters); read >= others {
 		t.Errorf("%d rows were read, want only the key's own", read)
