@@ -48,8 +48,9 @@ func (l *Limiter) follow(ctx context.Context, j *batch.Job, answer func(error), 
 	l.billing.open.RUnlock()
 }
 
-// decideAndBill is decide for a request with a quota. For a degraded admission, inDoubt waits
-// until the database's part is over, and reports whether it is unknown if that counted the request.
+// decideAndBill is decide for a request with a quota. For a degraded admission or a request that is still
+// in flight, inDoubt waits until the database's part is over, and reports whether it is unknown if
+// that counted an admitted request.
 func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, inDoubt func() bool, err error) {
 	var (
 		served    *core.Outcome // a degraded admission
@@ -61,11 +62,17 @@ func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d
 			binding, err = l.decideFrom(j, r, d)
 		}
 		if d.Allowed && d.Degraded {
-			served, accounted = new(core.Outcome), make(chan struct{})
+			served = new(core.Outcome)
 			served.Set(&j.Outcome)
+		}
+		if served != nil || !j.Reusable() {
+			accounted = make(chan struct{})
 			inDoubt = func() bool { <-accounted; return doubt }
 		}
 	}, func(o *core.Outcome) {
+		if accounted != nil {
+			defer close(accounted)
+		}
 		counted := o.Err == nil && o.Admitted
 		if served == nil {
 			if counted {
@@ -73,7 +80,6 @@ func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d
 			}
 			return
 		}
-		defer close(accounted)
 		if doubt = errors.Is(o.Err, core.ErrMaybeDone); !counted && !doubt {
 			l.billing.oweAll(&j.Request, served, 1)
 		}

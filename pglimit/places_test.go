@@ -146,3 +146,36 @@ func TestACallerWhoLeavesBeforeTheAnswerLeaksNoPlace(t *testing.T) {
 	testdb.Require(t, lock.Rollback(t.Context()))
 	eventually(t, "its place has come and gone", func() bool { return version() != before && f.used() == "exports=1" })
 }
+
+// The request waits for the disk in one queue, and what frees its place goes through the other.
+func TestACallerWithAQuotaWhoLeavesBeforeTheAnswerLeaksNoPlace(t *testing.T) {
+	t.Parallel()
+	f := freeze(t, atATime("exports", 3), pglimit.Policy{Name: "daily", Algorithm: pglimit.Quota, Period: pglimit.Day, Limit: 9, Per: pglimit.PerWorkspace})
+	r := pglimit.Request{Key: "k", Workspace: "acme", Policies: []string{"daily", "exports"}}
+	f.reserve(r)
+	f.reserve(pglimit.Request{Key: "other", Policies: anExport.Policies}).Release()
+	eventually(t, "each queue has a connection", func() bool {
+		return testdb.Value[bool](t, f.db.Pool, `SELECT count(*) = 2 FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'pglimit'`)
+	})
+	version := func() string {
+		return testdb.Value[string](t, f.db.Pool, "SELECT xmin::text FROM pglimit.counters WHERE key = 'acme'")
+	}
+	before := version()
+
+	lock := hold(t, f.db, "SELECT FROM pglimit.counters WHERE key = 'acme' FOR UPDATE")
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		defer cancel()
+		eventually(t, "the call is in flight", func() bool {
+			return testdb.Value[bool](t, f.db.Pool, `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock')`)
+		})
+	}()
+	_, err := f.Reserve(ctx, r)
+	equal(t, "the error", err, context.Canceled)
+	time.Sleep(100 * time.Millisecond) // A clean-up that does not wait has its chance to come first.
+	testdb.Require(t, lock.Rollback(t.Context()))
+	eventually(t, "the request has been decided", func() bool { return version() != before })
+	eventually(t, "its place has gone", func() bool {
+		return testdb.Value[int](t, f.db.Pool, "SELECT count FROM pglimit.counters WHERE key = 'k'") == 1
+	})
+}

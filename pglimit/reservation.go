@@ -20,7 +20,7 @@ type Reservation struct {
 	limiter *Limiter
 	request core.Request // with a receipt for each item
 	local   bool         // it was admitted in memory
-	inDoubt func() bool  // for a local one with a quota: see decideAndBill
+	inDoubt func() bool  // for one with a quota that the database has not answered: see decideAndBill
 
 	mu     sync.Mutex
 	ended  bool
@@ -206,6 +206,9 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	}
 	if len(r.Items) == 0 {
 		return nil
+	}
+	if res.inDoubt != nil {
+		res.inDoubt() // The request is in the other queue, and what frees its places must not overtake it.
 	}
 	send := l.send
 	if r.Durable() {
