@@ -68,15 +68,16 @@ func (c *adjustCall) fillReceipts(batch []*core.Request, numbers []int) {
 	c.adjusted.expect(len(c.actions))
 }
 
-// settle sends s.settles down the fast path, which changes each counter once. A few that share
-// a counter are worth a second such call, and the rest go on to the general path.
+// settle sends s.settles down the fast path, which changes each counter once. Those that
+// share a counter go on to the general path. But if they are few among many, the next batch
+// is about to follow, and waiting for it costs less than another call.
 func (s *session) settle() {
 	slices.SortFunc(s.settles, func(a, b int) int { return s.batch[a].Items[0].Compare(s.batch[b].Items[0].Counter) })
-	rest := s.settleEachCounter(s.settles)
-	if len(rest) > 0 && len(rest) <= worthOwnCall && !s.skipping {
-		rest = s.settleEachCounter(rest)
+	if rest := s.settleEachCounter(s.settles); len(rest) <= worthOwnCall && len(s.settles) > 4*worthOwnCall {
+		s.failAll(rest, core.ErrBusy)
+	} else {
+		s.adjusts = append(s.adjusts, rest...)
 	}
-	s.adjusts = append(s.adjusts, rest...)
 }
 
 // settleEachCounter sends the first of the sorted requests for each counter, and returns the others.
