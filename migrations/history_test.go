@@ -2,6 +2,7 @@ package migrations_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
@@ -50,7 +51,7 @@ func TestOnlyTheOwningServiceUpgrades(t *testing.T) {
 
 	up(t, db.Pool)
 	up(t, second)
-	d := &desk{t: t, app: role}
+	d := &desk{t: t, app: role, clock: db.FreezeClock(t, time.Now())}
 	d.startLimiter(deskTiers...)
 	d.admits(bulkRequest("a"), 4)
 }

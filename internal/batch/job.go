@@ -33,7 +33,7 @@ func NewJob() *Job { return &Job{done: make(chan struct{}, 1)} }
 // Reusable is false once the job has timed out or was cancelled, because a lane may still read its request.
 func (j *Job) Reusable() bool { return !j.abandoned }
 
-// Follow, called before the job is submitted, lets [Job.Late] tell what became of it.
+// Follow lets [Job.Late] tell what became of the job. Call it before the job is submitted.
 func (j *Job) Follow() {
 	if j.late == nil {
 		j.late = make(chan *core.Outcome, 1)
