@@ -14,10 +14,11 @@ import (
 // A ledger checks the promises from the limiter's own admissions alone. It shares no code
 // with the model, so a mistake that the SQL and internal/memory have in common shows here.
 type ledger struct {
-	rules *rules
-	books map[account]*book
-	seen  map[string]int
-	told  []time.Time // the latest resets that callers were told of
+	rules   *rules
+	books   map[account]*book
+	periods map[account][]*billedPeriod // of quotas, oldest first
+	seen    map[string]int
+	told    []time.Time // the latest resets that callers were told of
 }
 
 // A payment is what one policy of a reservation has put into a book.
@@ -25,13 +26,14 @@ type payment struct {
 	policy    pglimit.Policy
 	own, book *book // the same, unless a burst has paid
 	entry     *bookEntry
+	period    *billedPeriod // for a quota, in place of the books
 }
 
 // longestTestedWait keeps a scenario within the years that a core.Time holds.
 const longestTestedWait = 40 * 24 * time.Hour
 
 func newLedger(r *rules, seen map[string]int) *ledger {
-	return &ledger{rules: r, books: map[account]*book{}, seen: seen}
+	return &ledger{rules: r, books: map[account]*book{}, periods: map[account][]*billedPeriod{}, seen: seen}
 }
 
 func (l *ledger) book(a account) *book {
@@ -41,7 +43,12 @@ func (l *ledger) book(a account) *book {
 	return l.books[a]
 }
 
-func (l *ledger) clear(a account) { *l.book(a) = book{account: a} }
+func (l *ledger) clear(a account) {
+	*l.book(a) = book{account: a}
+	if period := l.lastPeriod(a); period != nil {
+		period.counted, period.entries = 0, nil
+	}
+}
 
 // stepBack ends the audit of the books in use, because no span of time can be measured across the step.
 func (l *ledger) stepBack() {
@@ -108,6 +115,8 @@ func (l *ledger) adjust(call limiterCall, paid payment, now time.Time) {
 			paid.book.renew(e, now)
 			l.seen["renewed"]++
 		}
+	case p.Algorithm == pglimit.Quota:
+		l.settleQuota(paid, cost, now)
 	case cost < e.cost:
 		paid.book.refund(e, cost, now)
 		l.seen[[]string{"fixed", "rolling", "token_bucket", "concurrent"}[p.Algorithm]+" refund"]++
@@ -130,6 +139,8 @@ func (l *ledger) auditResult(call limiterCall, p pglimit.Policy, result core.Res
 	switch wait := reset.Sub(now); {
 	case result.Limit != limit || result.Shadow == l.rules.enforces(p):
 		return fmt.Errorf("the result is %+v, under a limit of %d", result, limit)
+	case p.Algorithm == pglimit.Quota:
+		return l.auditQuota(call, p, result, allowed, now)
 	case (result.Verdict == core.Never) != (need > capacity) || result.Verdict == core.Never && wait != p.Window:
 		return fmt.Errorf("the result is %+v, for a cost of %d under a capacity of %d", result, need, capacity)
 	case wait <= 0 || wait > own.longestWait(p):
@@ -156,7 +167,7 @@ func (l *ledger) auditResult(call limiterCall, p pglimit.Policy, result core.Res
 	if allowed && call.kind != peekCall && !result.Verdict.Denies() {
 		entry := payer.add(p, cost, limit, now)
 		if call.kind == reserveCall {
-			call.of.payments = append(call.of.payments, payment{p, own, payer, entry})
+			call.of.payments = append(call.of.payments, payment{policy: p, own: own, book: payer, entry: entry})
 		}
 	}
 
@@ -245,6 +256,9 @@ func (rs *rules) decision(policies []pglimit.Policy, results []core.Result, now 
 		d := pglimit.Decision{
 			Allowed: allowed, Policy: p.Name, Limit: int(result.Limit), Remaining: int(max(result.Remaining, 0)), Window: p.Window,
 			Reset: result.Reset.UTC(), ResetAfter: result.Reset.UTC().Sub(now), NeverFits: result.Verdict == core.Never,
+		}
+		if p.Algorithm == pglimit.Quota {
+			d.Window = result.State.Span
 		}
 		if !allowed {
 			d.RetryAfter = (d.ResetAfter - 1).Truncate(time.Second) + time.Second

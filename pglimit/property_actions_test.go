@@ -219,6 +219,10 @@ func (s *scenario) deploy(t *rapid.T) {
 			p.Capacity = 0
 		}
 	case "window":
+		if p.Algorithm == pglimit.Quota {
+			p = withPeriod(p, p.Period%pglimit.Month+1)
+			break
+		}
 		p.Window = (p.Window / 2).Round(time.Second)
 		p.Burst.For = min(p.Burst.For, p.Window)
 	case "algorithm":

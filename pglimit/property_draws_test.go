@@ -67,11 +67,14 @@ func drawPolicy(t *rapid.T, name string) pglimit.Policy {
 // drawAlgorithm gives the policy an algorithm, a limit, and the options that suit them.
 func drawAlgorithm(t *rapid.T, p pglimit.Policy) pglimit.Policy {
 	p.Algorithm = oneOf(t, "algorithm", pglimit.Fixed, pglimit.Fixed, pglimit.Fixed, pglimit.Rolling, pglimit.Rolling, pglimit.Rolling,
-		pglimit.TokenBucket, pglimit.TokenBucket, pglimit.TokenBucket, pglimit.Concurrent)
+		pglimit.TokenBucket, pglimit.TokenBucket, pglimit.TokenBucket, pglimit.Concurrent, pglimit.Quota, pglimit.Quota, pglimit.Quota)
 	p.Limit, p.Capacity, p.Lockout, p.Burst = drawLimit(t, p), 0, 0, pglimit.Burst{}
+	p.Window, p.Period = min(p.Window, core.Day), 0
 	partOfWindow := max(p.Window/6, time.Second).Truncate(time.Second)
 	switch {
 	case p.Algorithm == pglimit.Concurrent:
+	case p.Algorithm == pglimit.Quota:
+		p = withPeriod(p, oneOf(t, "period", pglimit.Day, pglimit.Day, pglimit.Week, pglimit.Month))
 	case p.Algorithm == pglimit.TokenBucket:
 		if p.Limit > 0 {
 			p.Capacity = oneOf(t, "capacity", 0, 0, 1, 2, 3, 5, 10, pglimit.MaxLimit)
@@ -81,6 +84,12 @@ func drawAlgorithm(t *rapid.T, p pglimit.Policy) pglimit.Policy {
 	case p.Per == pglimit.PerKey && oneIn(t, "burst", 2):
 		p.Burst = pglimit.Burst{Factor: oneOf(t, "factor", 2, 2, 3, 100), For: oneOf(t, "for", time.Second, partOfWindow, p.Window)}
 	}
+	return p
+}
+
+// withPeriod also gives the quota a window, by which the scenario moves its clock. The limiters do not see it.
+func withPeriod(p pglimit.Policy, period pglimit.Period) pglimit.Policy {
+	p.Period, p.Window = period, []time.Duration{pglimit.Day: core.Day, pglimit.Week: core.Week, pglimit.Month: core.Month}[period]
 	return p
 }
 
@@ -109,6 +118,8 @@ func (s *scenario) drawRequest(t *rapid.T) pglimit.Request {
 		p := s.drawPolicy(t)
 		r.Limits = map[string]int{p.Name: drawLimit(t, p)}
 	}
+	r.Zone = oneOf(t, "zone", "", "", "America/New_York", "Asia/Kathmandu")
+	r.Anchor = oneOf(t, "anchor", time.Time{}, time.Time{}, beforeSummerTime.Add(time.Minute+time.Microsecond), utc("2030-01-31 07:30"))
 	s.sent = append(s.sent, r)
 	return r
 }

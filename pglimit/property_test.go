@@ -37,6 +37,7 @@ var mustMeet = []string{
 	"admitted", "denied", "never fits", "burst", "shadow denied", "peek", "cached", "lock-out",
 	"fixed refund", "rolling refund", "token_bucket refund", "concurrent refund", "settled higher", "renewed",
 	"usage row", "spilled", "moved back",
+	"quota refund", "quota overage", "closed period settled", "period after a period", "quota_usage row",
 }
 
 // Random scenarios run on PostgreSQL, through the denial cache and the lanes. Each answer has
@@ -119,6 +120,7 @@ func newScenario(t *rapid.T, db *testdb.DB, clock *testdb.Clock, seen map[string
 	}
 
 	s.exec(t, `DELETE FROM pglimit.counters; DELETE FROM pglimit.counter_versions; DELETE FROM pglimit.resets;
+		DELETE FROM pglimit.quota_periods; DELETE FROM pglimit.quota_additions;
 		DELETE FROM pglimit.overrides; UPDATE pglimit.policies SET suspended = false; SELECT setval('pglimit.horizon', 0)`)
 	clock.Set(beforeSummerTime.Add(time.Duration(rapid.IntRange(0, 60e6).Draw(t, "start")) * time.Microsecond))
 	s.startLimiters(t)
@@ -128,7 +130,11 @@ func newScenario(t *rapid.T, db *testdb.DB, clock *testdb.Clock, seen map[string
 func (s *scenario) startLimiters(t *rapid.T) {
 	config := pglimit.Config{Timeout: time.Minute, SweepInterval: -1, Logger: slog.New(slog.DiscardHandler)}
 	for _, name := range s.names {
-		config.Policies = append(config.Policies, s.rules.policies[name])
+		p := s.rules.policies[name]
+		if p.Algorithm == pglimit.Quota {
+			p.Window = 0
+		}
+		config.Policies = append(config.Policies, p)
 	}
 	t.Logf("policies %+v", config.Policies)
 

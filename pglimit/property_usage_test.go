@@ -1,6 +1,8 @@
 package pglimit_test
 
 import (
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -22,6 +24,8 @@ type comparedUsage struct {
 // compareUsage checks each row of the view pglimit.usage against the model, and that a
 // counter with no row holds nothing.
 func (s *scenario) compareUsage(t *rapid.T) {
+	s.compareQuotaUsage(t)
+
 	// The view does not say which definition a row belongs to.
 	rows, _ := s.db.Pool.Query(t.Context(), `
 		SELECT coalesce(key, ''), coalesce(workspace, ''), policy, coalesce(app, ''), source,
@@ -75,4 +79,32 @@ func (s *scenario) usageInModel(t *rapid.T, r pglimit.Request, row comparedUsage
 	s.model.store.Do(peek, &o)
 	row.Used, row.Remaining = memory.Capacity(it.Policy, row.Limit)-o.Results[0].Remaining, max(o.Results[0].Remaining, 0)
 	return row
+}
+
+// compareQuotaUsage checks pglimit.quota_usage against the ledger, and so against the
+// admitted and settled requests alone.
+func (s *scenario) compareQuotaUsage(t *rapid.T) {
+	rows, _ := s.db.Pool.Query(t.Context(), `
+		SELECT format('%s %s %s %s %s %s %s', policy, key, CASE WHEN key IS NULL THEN workspace END, app,
+		              pglimit.micros(period_start), pglimit.micros(period_end), used)
+		FROM pglimit.quota_usage`)
+	got, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	must(t, err)
+
+	want := []string{}
+	for a, periods := range s.ledger.periods {
+		key, workspace := a.subject, ""
+		if a.per == pglimit.PerWorkspace {
+			key, workspace = workspace, key
+		}
+		for _, p := range periods {
+			want = append(want, fmt.Sprintf("%s %s %s %s %d %d %d", a.policy, key, workspace, a.app, p.start.UnixMicro(), p.end.UnixMicro(), p.used))
+		}
+	}
+	slices.Sort(got)
+	slices.Sort(want)
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Fatalf("quota_usage differs (-served +PostgreSQL):\n%s", diff)
+	}
+	s.seen["quota_usage row"] += len(got)
 }
