@@ -2,6 +2,7 @@ package httpmw
 
 import (
 	"errors"
+	"time"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -33,11 +34,19 @@ type Caller struct {
 	// has no effect. The map is only read.
 	Costs map[string]int
 
+	// Zone and Anchor shape the periods of a [pglimit.Quota], as in [pglimit.Request].
+	// Take them from the customer's account. A wrong one fails the request with a 500.
+	Zone   string
+	Anchor time.Time
+
 	// Exempt lets the request through uncounted and without limit headers. It is
 	// for a session that the application has verified.
 	Exempt bool
 }
 
 func (c Caller) request(policies []string, cost int, costs map[string]int) pglimit.Request {
-	return pglimit.Request{Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Policies: policies, Cost: cost, Costs: costs}
+	return pglimit.Request{
+		Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Zone: c.Zone, Anchor: c.Anchor,
+		Policies: policies, Cost: cost, Costs: costs,
+	}
 }

@@ -29,7 +29,7 @@ type Headers struct {
 	// ResetAfter is the same moment in seconds from now. It has no default name.
 	ResetAfter string
 
-	// Window is the policy's window, in seconds.
+	// Window is the policy's window, or the length of a quota's open period, in seconds.
 	Window string
 
 	// BurstRemaining is sent only when a burst paid for the request.

@@ -25,6 +25,10 @@ type translation struct {
 	neverFits string // takes the amount and the window
 	failures  map[int]string
 
+	// These take the amount and the period, and the first also the date of its end.
+	quotaExceeded, neverFitsQuota string
+	periods                       map[pglimit.Period]string
+
 	atATime    string // stands for the window where there is none
 	in, after  string // take a length of time, and a date
 	dateLayout string
@@ -56,6 +60,11 @@ var english = &translation{
 		http.StatusInternalServerError: "The server could not handle the request.",
 		http.StatusServiceUnavailable:  "The service is temporarily unavailable. Try again shortly.",
 	},
+
+	quotaExceeded:  "Quota exceeded: %s %s. It resets on %s UTC.",
+	neverFitsQuota: "This request can never fit the quota of %s %s. Waiting will not help.",
+	periods:        map[pglimit.Period]string{pglimit.Day: "a day", pglimit.Week: "a week", pglimit.Month: "a month"},
+
 	atATime:    "at a time",
 	in:         "in %s",
 	after:      "after %s UTC",
@@ -78,6 +87,11 @@ var hebrew = &translation{
 		http.StatusInternalServerError: "השרת לא הצליח לטפל בבקשה.",
 		http.StatusServiceUnavailable:  "השירות אינו זמין כרגע. אפשר לנסות שוב בקרוב.",
 	},
+
+	quotaExceeded:  "חריגה מהמכסה: %s %s. המכסה תתחדש בתאריך %s UTC.",
+	neverFitsQuota: "הבקשה חורגת כשלעצמה מהמכסה: %s %s. המתנה לא תועיל.",
+	periods:        map[pglimit.Period]string{pglimit.Day: "ביום", pglimit.Week: "בשבוע", pglimit.Month: "בחודש"},
+
 	atATime:    "בבת אחת",
 	in:         "בעוד %s",
 	after:      "אחרי %s UTC",
@@ -111,7 +125,12 @@ func (t *translation) message(f Refusal, p pglimit.Policy) string {
 	if p.Unit != "" {
 		amount = strconv.Itoa(limit) + " " + p.Unit
 	}
-	if d.NeverFits {
+	switch isQuota := p.Algorithm == pglimit.Quota; {
+	case isQuota && d.NeverFits:
+		return fmt.Sprintf(t.neverFitsQuota, amount, t.periods[p.Period])
+	case isQuota:
+		return fmt.Sprintf(t.quotaExceeded, amount, t.periods[p.Period], t.date(d.Reset))
+	case d.NeverFits:
 		return fmt.Sprintf(t.neverFits, amount, window)
 	}
 	return fmt.Sprintf(t.exceeded, amount, window, t.when(f.RetryAfter, d.Reset))
@@ -138,7 +157,12 @@ func (t *translation) when(wait int, end time.Time) string {
 	case hours <= 48:
 		return fmt.Sprintf(t.in, t.hours.count(hours))
 	}
-	return fmt.Sprintf(t.after, end.Add(time.Minute-1).UTC().Format(t.dateLayout))
+	return fmt.Sprintf(t.after, t.date(end))
+}
+
+// date gives a moment in UTC, rounded up to the minute.
+func (t *translation) date(at time.Time) string {
+	return at.Add(time.Minute - 1).UTC().Format(t.dateLayout)
 }
 
 // per names a window in the largest unit that divides it.
