@@ -181,7 +181,7 @@ func TestSQLAndMemoryAgreeOnPeriodsInManyZones(t *testing.T) {
 		America/New_York America/Nuuk America/Santiago America/Sao_Paulo America/St_Johns Antarctica/Troll Asia/Amman Asia/Beirut
 		Asia/Jerusalem Asia/Kathmandu Asia/Kolkata Asia/Pyongyang Atlantic/Azores Australia/Eucla Australia/Lord_Howe Australia/Sydney
 		Etc/GMT+12 Etc/UTC Europe/Berlin Europe/Dublin Europe/Moscow Pacific/Apia Pacific/Chatham Pacific/Kiritimati`)
-	random, db := rand.New(rand.NewPCG(15, 1)), testdb.New(t) //nolint:gosec // The run is to be the same each time.
+	random, db := rand.New(rand.NewPCG(15, 1)), testdb.New(t)
 	steps := func(most int, step time.Duration) time.Duration {
 		return time.Duration(random.IntN(2*most+1)-most) * step
 	}
