@@ -286,3 +286,13 @@ func TestAQuotaForEachKeyAndApp(t *testing.T) {
 	equal(t, "another key", f.ask(pglimit.Request{Key: "b", App: "x/y"}).Allowed, false)
 	equal(t, "the record", rowsOf(t, f.db, record), "(a,acme,x/y,2,2) (a,acme,,3,2) (b,,x/y,3,3)")
 }
+
+func TestADenialBringsALostCounterBackIntoUsage(t *testing.T) {
+	t.Parallel()
+	f := freeze(t, monthly(2))
+	f.ask(ofAcme(2))
+	f.db.Exec(t, "TRUNCATE pglimit.counters")
+	equal(t, "admitted", f.ask(ofAcme(1)).Allowed, false)
+	equal(t, "used", f.used(), "monthly=2")
+	equal(t, "the record", periods(t, f.db), "03-01 00:00 04-01 00:00 2 2")
+}

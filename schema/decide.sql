@@ -96,6 +96,11 @@ BEGIN
                 v_bad_zone := NOT pglimit.is_zone(t.zone);
                 EXIT WHEN v_bad_zone;
                 c := pglimit.quota_opened(c, t, decided_at);
+                -- A lost counter that was read from the record is stored even for a denial, so that usage shows it.
+                IF c.count > 0 AND c.window_start <> (v_counters[k]).window_start THEN
+                    v_counters[k] := c;
+                    v_changed[k]  := true;
+                END IF;
             ELSIF c.newest_at > decided_at THEN
                 c := pglimit.rewound(c, decided_at);
                 v_counters[k] := c;
