@@ -166,6 +166,9 @@ func (s *Store) learn(c core.Counter, state *core.State, cleared bool, at core.T
 		return algorithmOf(c.Policy).used(state, terms{policy: c.Policy}, max(at, state.NewestAt))
 	}
 	e, ok := s.counters.Get(idOf(c))
+	if ok && state != nil && c.Policy.Algorithm == core.Quota && e.Generation > 0 && e.Generation != state.Generation {
+		cleared = true // A count that support has reset would otherwise stand for the rest of the period.
+	}
 	switch {
 	case ok && e.spentHere && !cleared && used(&e.State) > used(state):
 	case ok && state != nil:
