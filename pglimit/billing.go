@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/pglimit/pglimit/internal/backlog"
 	"github.com/pglimit/pglimit/internal/batch"
@@ -48,14 +49,50 @@ func (l *Limiter) follow(ctx context.Context, j *batch.Job, answer func(error), 
 	l.billing.open.RUnlock()
 }
 
-// decideAndBill is decide for a request with a quota. For a degraded admission or a request that is still
-// in flight, inDoubt waits until the database's part is over, and reports whether it is unknown if
-// that counted an admitted request.
-func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, inDoubt func() bool, err error) {
+// A doubt tells whether it is unknown if the database has counted a degraded admission.
+// That is clear only when the database's part is over, which may be after the caller has settled.
+type doubt struct {
+	clear chan struct{}
+
+	mu      sync.Mutex
+	inDoubt bool
+	waiting func(inDoubt bool)
+}
+
+func (d *doubt) resolve(inDoubt bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	close(d.clear)
+	if d.inDoubt = inDoubt; d.waiting != nil {
+		d.waiting(inDoubt)
+	}
+}
+
+// whenClear calls f now, or else leaves it to resolve. It takes one function in all.
+func (d *doubt) whenClear(f func(inDoubt bool)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	select {
+	case <-d.clear:
+		f(d.inDoubt)
+	default:
+		d.waiting = f
+	}
+}
+
+func (d *doubt) await(timeout time.Duration) {
+	select {
+	case <-d.clear:
+	case <-time.After(timeout):
+	}
+}
+
+// decideAndBill is decide for a request with a quota. It returns a doubt for a degraded
+// admission, and for a request that is still in flight.
+func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, _ *doubt, err error) {
 	var (
-		served    *core.Outcome // a degraded admission
-		accounted chan struct{}
-		doubt     bool
+		served *core.Outcome // a degraded admission
+		fate   *doubt
 	)
 	l.follow(ctx, j, func(sendErr error) {
 		if binding, err = -1, sendErr; err == nil {
@@ -66,25 +103,21 @@ func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d
 			served.Set(&j.Outcome)
 		}
 		if served != nil || !j.Reusable() {
-			accounted = make(chan struct{})
-			inDoubt = func() bool { <-accounted; return doubt }
+			fate = &doubt{clear: make(chan struct{})}
 		}
 	}, func(o *core.Outcome) {
-		if accounted != nil {
-			defer close(accounted)
-		}
-		counted := o.Err == nil && o.Admitted
-		if served == nil {
-			if counted {
-				l.billing.oweAll(&j.Request, o, -1)
-			}
-			return
-		}
-		if doubt = errors.Is(o.Err, core.ErrMaybeDone); !counted && !doubt {
+		counted, inDoubt := o.Err == nil && o.Admitted, errors.Is(o.Err, core.ErrMaybeDone)
+		switch {
+		case served == nil && counted:
+			l.billing.oweAll(&j.Request, o, -1)
+		case served != nil && !counted && !inDoubt:
 			l.billing.oweAll(&j.Request, served, 1)
 		}
+		if fate != nil {
+			fate.resolve(inDoubt)
+		}
 	})
-	return binding, inDoubt, err
+	return binding, fate, err
 }
 
 // oweAll adds the costs of an admitted request's quotas to the backlog, or with a sign of -1 gives them back.
@@ -115,13 +148,22 @@ func (l *Limiter) settleAndBill(ctx context.Context, j *batch.Job) (err error) {
 	return err
 }
 
-// oweForLocal settles the quotas of a reservation that was admitted in memory. If the estimate
-// may be missing from the record, nothing is taken off it.
-func (b *billing) oweForLocal(r *core.Request, inDoubt bool) {
-	for i, receipt := range r.Receipts {
-		if it := &r.Items[i]; it.IsQuota() && (it.Cost > receipt.Cost || !inDoubt) {
-			receipt.Generation = 0
-			b.backlog.Add(r, i, receipt, it.Cost-receipt.Cost)
-		}
+// settleLocalQuotas is for a reservation that was admitted in memory. If the estimate may be
+// missing from the record, nothing is taken off it.
+func (l *Limiter) settleLocalQuotas(r *core.Request, estimate *doubt) error {
+	l.billing.open.RLock()
+	defer l.billing.open.RUnlock()
+	if l.closed.Load() {
+		return unavailable(core.ErrClosed)
 	}
+	quotas := only(r, (*core.Item).IsQuota)
+	estimate.whenClear(func(inDoubt bool) {
+		for i, receipt := range quotas.Receipts {
+			if change := quotas.Items[i].Cost - receipt.Cost; change > 0 || !inDoubt {
+				receipt.Generation = 0
+				l.billing.backlog.Add(quotas, i, receipt, change)
+			}
+		}
+	})
+	return nil
 }

@@ -91,7 +91,7 @@ func (res *Reservation) freeUnclaimedPlaces() {
 	if res.request.Holder == 0 || res.limiter.backend.failing() {
 		return
 	}
-	unclaimed := &Reservation{limiter: res.limiter, request: res.request, inDoubt: res.inDoubt}
+	unclaimed := &Reservation{limiter: res.limiter, request: res.request, doubt: res.doubt}
 	unclaimed.request.Receipts = nil
 	for _, it := range res.request.Items {
 		unclaimed.request.Receipts = append(unclaimed.request.Receipts, core.Receipt{Cost: it.Cost, Capacity: it.Policy.Limit})

@@ -62,13 +62,7 @@ func (l *Limiter) queueConfig(b *postgres, durable bool) batch.Config {
 		NewDecider: func() core.Decider {
 			return &laneDecider{clock: l.clock, cache: b.cache, next: b.store.NewDecider(durable), learn: l.learn}
 		},
-		SecondLane: func(open bool) {
-			if open {
-				b.store.Grow(1)
-			} else {
-				b.store.Grow(-1)
-			}
-		},
+		SecondLane: func(open bool) { b.store.SecondLane(durable, open) },
 	}
 }
 

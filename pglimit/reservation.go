@@ -20,7 +20,7 @@ type Reservation struct {
 	limiter *Limiter
 	request core.Request // with a receipt for each item
 	local   bool         // it was admitted in memory
-	inDoubt func() bool  // for one with a quota that the database has not answered: see decideAndBill
+	doubt   *doubt       // for one with a quota that the database has not answered: see decideAndBill
 
 	mu     sync.Mutex
 	ended  bool
@@ -58,7 +58,7 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 	res := &Reservation{limiter: l}
 	var binding int
 	if j.Request.Durable() {
-		binding, res.inDoubt, err = l.decideAndBill(ctx, j, &r, &res.Decision)
+		binding, res.doubt, err = l.decideAndBill(ctx, j, &r, &res.Decision)
 	} else {
 		binding, err = l.decide(ctx, j, &r, &res.Decision)
 	}
@@ -199,7 +199,9 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	// that is still in progress when it is back.
 	if res.local {
 		if r.Durable() {
-			l.billing.oweForLocal(r, res.inDoubt())
+			if err := l.settleLocalQuotas(r, res.doubt); err != nil {
+				return err
+			}
 		}
 		l.inMemory(r, &j.Outcome)
 		*r = *only(r, func(it *core.Item) bool { return takesPlaces(*it) })
@@ -207,8 +209,8 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	if len(r.Items) == 0 {
 		return nil
 	}
-	if res.inDoubt != nil {
-		res.inDoubt() // The request is in the other queue, and what frees its places must not overtake it.
+	if res.doubt != nil {
+		res.doubt.await(l.config.Timeout) // The request is in the other queue, and what frees its places must not overtake it.
 	}
 	send := l.send
 	if r.Durable() {

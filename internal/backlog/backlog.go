@@ -23,12 +23,19 @@ type Backlog struct {
 	added chan struct{}
 
 	mu      sync.Mutex
-	entries map[entryID]*core.Request
+	entries map[entryID]*entry
+	queue   []*entry // the same, oldest first
 	lost    int64
 
-	// The write that is under way. It keeps its ID and content until it is known to have taken effect.
+	// The write that is under way. It keeps its ID and content until its fate is known.
 	id      int64
 	writing []*core.Request
+}
+
+// An entry is a settlement of one item, which changes the count by its cost less what was paid.
+type entry struct {
+	*core.Request
+	alone bool // its counter may be held, so it shares a write with no other
 }
 
 type entryID struct {
@@ -37,9 +44,20 @@ type entryID struct {
 	generation int64
 }
 
+func idOf(c core.Counter, receipt core.Receipt) entryID {
+	return entryID{c, receipt.Period, receipt.Generation}
+}
+
+func changeOf(r *core.Request) int64 { return r.Items[0].Cost - r.Receipts[0].Cost }
+
+func (e *entry) add(change int64) {
+	sum := min(max(changeOf(e.Request)+change, -1000*core.MaxLimit), 1000*core.MaxLimit)
+	e.Items[0].Cost, e.Receipts[0].Cost = max(sum, 0), max(-sum, 0)
+}
+
 // New returns an empty backlog.
 func New() *Backlog {
-	return &Backlog{added: make(chan struct{}, 1), entries: make(map[entryID]*core.Request)}
+	return &Backlog{added: make(chan struct{}, 1), entries: make(map[entryID]*entry)}
 }
 
 // Added signals that there is something to write.
@@ -52,46 +70,51 @@ func (b *Backlog) Add(r *core.Request, i int, receipt core.Receipt, change int64
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	it := r.Items[i]
-	id := entryID{it.Counter, receipt.Period, receipt.Generation}
-	entry := b.entries[id]
-	if entry == nil {
-		if len(b.entries) >= maxEntries {
-			b.lost++
-			return
-		}
-		it.Counter, it.Cost, receipt.Cost = it.Clone(), 0, 0
-		entry = &core.Request{
-			Op: core.Settle, Workspace: strings.Clone(r.Workspace), Calendar: r.Calendar,
-			Items: []core.Item{it}, Receipts: []core.Receipt{receipt},
-		}
-		id.Counter = it.Counter
-		b.entries[id] = entry
+	if len(b.entries) >= maxEntries && b.entries[idOf(r.Items[i].Counter, receipt)] == nil {
+		b.lost++
+		return
 	}
-
-	// A settlement changes the count by its cost less what was paid.
-	cost, paid := &entry.Items[0].Cost, &entry.Receipts[0].Cost
-	sum := min(max(*cost-*paid+change, -1000*core.MaxLimit), 1000*core.MaxLimit)
-	if *cost, *paid = max(sum, 0), max(-sum, 0); sum == 0 {
-		delete(b.entries, id)
-	}
+	b.entryFor(r, i, receipt).add(change)
 	select {
 	case b.added <- struct{}{}:
 	default:
 	}
 }
 
-// Next returns settlements to write, or none. It returns the same ones under the same ID until [Backlog.Written].
+// entryFor queues an empty entry if there is none.
+func (b *Backlog) entryFor(r *core.Request, i int, receipt core.Receipt) *entry {
+	it := r.Items[i]
+	e := b.entries[idOf(it.Counter, receipt)]
+	if e == nil {
+		it.Counter, it.Cost, receipt.Cost = it.Clone(), 0, 0
+		e = &entry{Request: &core.Request{
+			Op: core.Settle, Workspace: strings.Clone(r.Workspace), Calendar: r.Calendar,
+			Items: []core.Item{it}, Receipts: []core.Receipt{receipt},
+		}}
+		b.entries[idOf(it.Counter, receipt)], b.queue = e, append(b.queue, e)
+	}
+	return e
+}
+
+// Next returns settlements to write, or none. It returns the same ones under the same ID
+// until [Backlog.Written] or [Backlog.Blocked].
 func (b *Backlog) Next() (id int64, requests []*core.Request) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.writing) == 0 && len(b.entries) > 0 {
-		b.id = 1 + rand.Int64N(math.MaxInt64) //nolint:gosec // It only has to differ from the other writes.
-		for id, entry := range b.entries {
-			delete(b.entries, id)
-			if b.writing = append(b.writing, entry); len(b.writing) == entriesPerWrite {
-				break
-			}
+	if len(b.writing) > 0 || len(b.queue) == 0 {
+		return b.id, b.writing
+	}
+	b.id = 1 + rand.Int64N(math.MaxInt64) //nolint:gosec // It only has to differ from the other writes.
+	for full := false; !full && len(b.queue) > 0; {
+		e := b.queue[0]
+		if e.alone && len(b.writing) > 0 {
+			break
+		}
+		delete(b.entries, idOf(e.Items[0].Counter, e.Receipts[0]))
+		b.queue[0], b.queue = nil, b.queue[1:]
+		if changeOf(e.Request) != 0 {
+			b.writing = append(b.writing, e.Request)
+			full = e.alone || len(b.writing) == entriesPerWrite
 		}
 	}
 	return b.id, b.writing
@@ -104,6 +127,19 @@ func (b *Backlog) Written(id int64) {
 	if id == b.id {
 		b.writing = nil
 	}
+}
+
+// Blocked notes that the current write has met a lock, and is certain to have had no effect.
+// Its settlements are queued again one by one, so that a held counter delays only its own.
+func (b *Backlog) Blocked() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, r := range b.writing {
+		e := b.entryFor(r, 0, r.Receipts[0])
+		e.add(changeOf(r))
+		e.alone = true
+	}
+	b.writing = nil
 }
 
 // Len is the number of entries that are not written.

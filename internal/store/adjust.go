@@ -143,9 +143,11 @@ func (s *session) answerAdjusted(n int, rows []adjustedRow) {
 }
 
 // WriteLate settles quotas for requests that have long been answered. However often it is
-// called with one id, it takes effect once.
-func (s *Store) WriteLate(ctx context.Context, id int64, requests []*core.Request) error {
-	if s.FailingDurably() {
+// called with one id, it takes effect once. While only durable commits fail, a limiter that is
+// closing does without one, because the usage is safer in the database than lost.
+func (s *Store) WriteLate(id int64, requests []*core.Request, closing bool) error {
+	noFlush := s.FailingDurably()
+	if s.Failing() || noFlush && !closing {
 		return ErrFailing
 	}
 	numbers := make([]int, len(requests))
@@ -156,6 +158,10 @@ func (s *Store) WriteLate(ctx context.Context, id int64, requests []*core.Reques
 	c.fill(requests, numbers)
 	c.fillReceipts(requests, numbers)
 	c.mode, c.lockTimeout, c.cleanVersion, c.writeID = string(modeWait), s.briefWait, -1, pgtype.Int8{Int64: id, Valid: true}
-	c.general.durable, c.general.background = true, true
-	return s.call(context.WithoutCancel(ctx), upkeepTimeout, c.general)
+	c.general.background = true
+	if noFlush {
+		return s.call(context.Background(), upkeepTimeout, c.general)
+	}
+	_, err := s.callDurably(context.Background(), c.general)
+	return err
 }

@@ -142,7 +142,12 @@ func (s *session) withLocks(numbers []int, call generalCall) {
 func (s *session) withoutWaiting(numbers []int, call generalCall, mode lockMode) {
 	err := call(numbers, mode)
 	if IsLockTimeout(err) {
-		s.store.breaker.trip(tableIsLocked(err))
+		// Quotas have tables that no other request needs.
+		breaker := s.store.breaker
+		if s.durable {
+			breaker = s.store.durable
+		}
+		breaker.trip(tableIsLocked(err))
 	}
 	s.failAll(numbers, err)
 }

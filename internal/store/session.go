@@ -128,13 +128,16 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
 	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait
-	st.durable = s.durable
+	send := s.store.send
+	if s.durable {
+		send = s.store.sendDurably
+	}
 	sent := s.clock.Now()
-	if err := s.store.send(st); err != nil || st.rows == 0 {
+	if err := send(st); err != nil || st.rows == 0 {
 		return err
 	}
 	received := s.clock.Now()
-	s.store.note(&c.header, received, c.meters.policies)
+	s.store.note(&c.header, sent, received, c.meters.policies)
 	s.crowds.observe(c.busiest.Subject, time.Duration(c.waited.Microseconds)*time.Microsecond, sent)
 	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received}
 	return nil

@@ -27,7 +27,8 @@ type statement struct {
 	later   []any // the same, without those that every row repeats
 	encoded [][]byte
 	buffers [][]byte
-	rows    int // that the last run returned
+	rows    int  // that the last run returned
+	sent    bool // the last run got as far as executing it
 }
 
 // An arg points at a value, which is read each time that the statement runs.
@@ -73,7 +74,7 @@ var endDurable = []string{"COMMIT", "SELECT FROM pglimit.flush_v2()"}
 
 // run sends the statement as a transaction of its own, in one round trip.
 func (s *statement) run(ctx context.Context, c *conn, prepare, setIsolation bool) (err error) {
-	s.rows = 0
+	s.rows, s.sent = 0, false
 	for i, a := range s.args {
 		if s.encoded[i], err = c.TypeMap().Encode(a.oid, pgtype.BinaryFormatCode, a.value, s.buffers[i][:0]); err != nil {
 			return fmt.Errorf("encode %s of %s: %w", a.name, s.function, err)
@@ -90,6 +91,7 @@ func (s *statement) run(ctx context.Context, c *conn, prepare, setIsolation bool
 		c.prepared[s.function] = prepared
 	}
 
+	s.sent = true
 	switch {
 	case s.durable:
 		return s.runBetween(ctx, c, prepared, beginDurable, endDurable...)

@@ -43,7 +43,8 @@ type Store struct {
 	breaker *breaker
 
 	// durable opens alone while only quotas fail, as when a synchronous standby is gone.
-	durable *breaker
+	durable   *breaker
+	diskTurns diskTurns
 
 	held    heldLog
 	prepare bool
@@ -74,7 +75,8 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 		breaker: newBreaker(config.Logger,
 			"pglimit: the database is failing; requests are decided by their failure mode", "pglimit: counting exactly again"),
 		durable: newBreaker(config.Logger,
-			"pglimit: durable commits time out; requests with a quota are decided by their failure mode", "pglimit: counting quotas exactly again"),
+			"pglimit: quotas are failing; requests with one are decided by their failure mode", "pglimit: counting quotas exactly again"),
+		diskTurns: diskTurns{first: make(chan struct{}, 1), second: make(chan struct{}, 1)},
 		held:      newHeldLog(config.Logger),
 		prepare:   config.Pool.ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement,
 		briefWait: milliseconds(config.Timeout / 10),
@@ -105,12 +107,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 		}, func() { signal(s.changed) })
 	})
 	s.running.Go(func() {
-		s.durable.watch(background, func() error {
-			if s.breaker.open.Load() {
-				return ErrFailing
-			}
-			return s.call(background, config.Timeout, newStatement("flush_v2", nil, nil, []column{{"flush_v2", nil}}, nil))
-		}, func() {})
+		s.durable.watch(background, func() error { return s.probeDurably(background) }, func() {})
 	})
 	return s, nil
 }
@@ -123,8 +120,7 @@ func (s *Store) probe(ctx context.Context, timeout time.Duration) error {
 	}
 	slices.Sort(algorithms)
 	var at time.Time
-	args := []arg{s.lockTimeoutArg(), {"algorithms", pgtype.TextArrayOID, slices.Compact(algorithms)}}
-	err := s.call(ctx, timeout, newStatement("probe_v2", args, nil, []column{{"decided_at", &at}}, nil))
+	err := s.call(ctx, timeout, s.newProbe(&at, slices.Compact(algorithms)))
 	if IsLockTimeout(err) {
 		return tableIsLocked(err)
 	}
@@ -132,6 +128,11 @@ func (s *Store) probe(ctx context.Context, timeout time.Duration) error {
 		s.origin.Store(at.UnixNano() - int64(s.config.Clock.Now()))
 	}
 	return err
+}
+
+func (s *Store) newProbe(at *time.Time, algorithms []string) *statement {
+	args := []arg{s.lockTimeoutArg(), {"algorithms", pgtype.TextArrayOID, algorithms}}
+	return newStatement("probe_v2", args, nil, []column{{"decided_at", at}}, nil)
 }
 
 // Close releases the connections. No call may be in progress.
@@ -171,17 +172,22 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) 
 			return err
 		}
 		setIsolation := s.setIsolation.Load()
-		if st.background {
+		var fault error
+		switch {
+		case st.background:
 			// It may take far longer than the requests that need the connection can wait.
 			overdue := s.pool.retireAfter(max(s.config.Timeout/2, leastUpkeepTime), c)
 			err = st.run(ctx, c, s.prepare, setIsolation)
 			overdue.Stop()
-		} else {
+		case st.durable:
+			stop := s.watchCommit(ctx, c)
+			err = st.run(ctx, c, s.prepare, setIsolation)
+			fault = stop()
+		default:
 			err = st.run(ctx, c, s.prepare, setIsolation)
 		}
 
 		code := pgutil.Code(err)
-		var fault error
 		if err == nil {
 			s.pool.prove(c)
 		} else if c.IsClosed() || slices.Contains(curedByReconnecting, code) {
@@ -193,7 +199,7 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) 
 		case code == pgerrcode.SerializationFailure && !setIsolation:
 			s.setIsolation.Store(true)
 		case fault != nil && resent < maxConns && ctx.Err() == nil && neverRan(err, st):
-		case err != nil && st.durable && !neverRan(err, st) && !rolledBack(err, st):
+		case err != nil && st.durable && st.sent && !neverRan(err, st) && !rolledBack(err, st):
 			return fmt.Errorf("%w: %w", core.ErrMaybeDone, err)
 		default:
 			return err
@@ -232,18 +238,11 @@ var ErrFailing = errors.New("the database is failing")
 
 // send makes a call for requests, and counts its result towards the breaker.
 func (s *Store) send(st *statement) error {
-	if s.Failing() || st.durable && s.FailingDurably() {
+	if s.Failing() {
 		return ErrFailing
 	}
 	err := s.call(context.Background(), s.config.Timeout, st)
-	switch timedOut := errors.Is(err, context.DeadlineExceeded); {
-	case IsLockTimeout(err):
-	case st.durable && timedOut:
-		s.durable.record(err)
-	case st.durable && err == nil:
-		s.durable.record(nil)
-		fallthrough
-	default:
+	if !IsLockTimeout(err) {
 		s.breaker.record(err)
 	}
 	return err
@@ -266,8 +265,11 @@ func (h *header) isShadow(p *core.Policy) bool {
 }
 
 // note keeps what a reply says about the database as a whole.
-func (s *Store) note(h *header, received core.Instant, policies []*core.Policy) {
-	s.origin.Store(h.decidedAt.UnixNano() - int64(received))
+func (s *Store) note(h *header, sent, received core.Instant, policies []*core.Policy) {
+	// A late reply tells the time poorly, and usage from an outage is dated by that estimate.
+	if received-sent <= s.config.Timeout {
+		s.origin.Store(h.decidedAt.UnixNano() - int64(received))
+	}
 	markSuspended(policies, h.suspended)
 	if s.version.Load() != h.version {
 		s.version.Store(h.version)

@@ -121,12 +121,13 @@ func (s *Store) Sweep(ctx context.Context, from SweepPosition, pause time.Durati
 // ReadVersion returns the version of the last committed change, and whether resets are pending.
 func (s *Store) ReadVersion(ctx context.Context) (version int64, hasResets bool, err error) {
 	var h header
+	sent := s.config.Clock.Now()
 	err = s.upkeep(ctx, "read_version_v2", []arg{s.lockTimeoutArg()}, append(h.columns(), column{"has_resets", &hasResets}), nil)
 	if err != nil {
 		return 0, false, err
 	}
 	s.version.Store(h.version)
-	s.note(&h, s.config.Clock.Now(), s.config.Policies)
+	s.note(&h, sent, s.config.Clock.Now(), s.config.Policies)
 	if hasResets {
 		s.cleanVersion.Store(-1)
 	} else {

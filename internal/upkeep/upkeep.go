@@ -56,6 +56,9 @@ type Upkeep struct {
 	declareAt core.Instant
 	copy      copyState
 
+	// doubtfulWrite is the ID of the last late write that failed but may have taken effect.
+	doubtfulWrite int64
+
 	sweeping, logging, billing, syncing, conflicts *pgutil.Health
 
 	stop    context.CancelFunc
