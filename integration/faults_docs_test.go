@@ -63,8 +63,14 @@ func TestOperationsPageSQL(t *testing.T) {
 	}
 	// Each section sets its scene, and gives a pattern for what its SQL selects.
 	sections := map[string]func(*testing.T) string{
-		"Connections":     func(*testing.T) string { return `\[pglimit [12]\]` },
-		"Tables":          func(*testing.T) string { return `\[counters \d+ \d+ \d+ kB\]` },
+		"Connections": func(*testing.T) string { return `\[pglimit [12]\]` },
+		"Tables":      func(*testing.T) string { return `\[counters \d+ \d+ \d+ kB\]` },
+		"Old quota periods": func(t *testing.T) string {
+			db.Exec(t, addMonth, 0, 1)
+			db.Exec(t, addMonth, 1200, 1)
+			t.Cleanup(func() { expectValue(t, db, 4, "SELECT count(*) FROM pglimit.quota_usage") })
+			return `^$`
+		},
 		"After a flood":   func(*testing.T) string { return `^$` },
 		"Transaction IDs": func(*testing.T) string { return db.Name + ` \d+ 200000000\]` },
 		"Long snapshots": func(t *testing.T) string {

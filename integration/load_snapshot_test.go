@@ -79,6 +79,7 @@ func TestLoadOnOneKeyCostsTheSameUnderASnapshot(t *testing.T) {
 		{Name: "bucket", Limit: 1, Capacity: pglimit.MaxLimit, Window: time.Hour, Algorithm: pglimit.TokenBucket},
 		{Name: "concurrent", Limit: 3, Window: time.Hour, Algorithm: pglimit.Concurrent},
 		{Name: "reset", Limit: 5, Window: time.Hour, Lockout: time.Hour},
+		{Name: "quota", Limit: pglimit.MaxLimit, Period: pglimit.Month, Algorithm: pglimit.Quota},
 	} {
 		t.Run(policy.Name, func(t *testing.T) {
 			_, db := testdb.NewServer(t, map[string]string{"autovacuum": "off"})
@@ -91,7 +92,9 @@ func TestLoadOnOneKeyCostsTheSameUnderASnapshot(t *testing.T) {
 				}
 				return (time.Since(began) / time.Duration(n)).Round(time.Microsecond)
 			}
-			pages := func() int { return testdb.Value[int](t, db.Pool, "SELECT pglimit.pages('pglimit.counters')") }
+			pages := func() int {
+				return testdb.Value[int](t, db.Pool, "SELECT pglimit.pages('pglimit.counters') + pglimit.pages('pglimit.quota_periods')")
+			}
 
 			sample := sized(50, 5000)
 			timeEach(sample)
@@ -103,13 +106,13 @@ func TestLoadOnOneKeyCostsTheSameUnderASnapshot(t *testing.T) {
 				return appendedStates(t, db) > 0
 			})
 			spilledAt, updates := pages(), sized(300, 200_000)
-			if policy.Name == "concurrent" || policy.Name == "reset" {
+			if policy.Name == "concurrent" || policy.Name == "reset" || policy.Name == "quota" {
 				updates /= 2
 			}
 			timeEach(updates)
 			during := timeEach(sample)
 			if got := pages(); got > spilledAt {
-				t.Errorf("counters has grown from %d pages to %d since the counter spilled", spilledAt, got)
+				t.Errorf("the tables have grown from %d pages to %d since the counter spilled", spilledAt, got)
 			}
 
 			requireFaultStep(t, snapshot.Rollback(t.Context()))

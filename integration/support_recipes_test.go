@@ -13,6 +13,7 @@ import (
 	"github.com/pglimit/pglimit/internal/demotest"
 	"github.com/pglimit/pglimit/internal/doctest"
 	"github.com/pglimit/pglimit/internal/testdb"
+	"github.com/pglimit/pglimit/pglimit"
 )
 
 const supportPage = "docs/support.md"
@@ -117,6 +118,10 @@ func TestSupportRecipes(t *testing.T) {
 	d.admits(10, 13, export)
 	d.admits(1, 1, demotest.Request{Method: http.MethodPost, Path: "/v1/office/events", Secret: read.Secret})
 	d.follow("Why am I getting 429s?", "bulk|office|10|10|0|policy|", "office.events|1|120|119|", "standard|key|1000|60|policy")
+
+	quotas := startPatientLimiters(t, 1, d.db.Pool, pglimit.Config{Policies: billingPolicies(20)[:1]})
+	requireExactRace(t, quotas, billed("key_900"), 3, 3)
+	d.follow("How much of my quota have I used?", "monthly|key_900|", "|3|20\n")
 
 	d.demo.Stop(t) // which writes its denials
 	d.demo = d.startDemo()
