@@ -99,7 +99,12 @@ func overhead(tb testing.TB, load workload) (bare, limited func()) {
 					*r.States = append(*r.States, pglimit.State{Policy: policy, Limit: 1000, Window: time.Minute})
 				}
 			}
-			return &pglimit.Reservation{Decision: decision}, nil
+			res := new(struct {
+				pglimit.Reservation
+				_ [256]byte // A real one has room for its two policies.
+			})
+			res.Decision = decision
+			return &res.Reservation, nil
 		},
 		TierPolicies(),
 		Config{

@@ -25,10 +25,32 @@ type Reservation struct {
 	mu     sync.Mutex
 	ended  bool
 	places *places // nil if it holds none
+}
 
-	// Room for the usual request, which then needs no allocation of its own.
-	item    [4]core.Item
-	receipt [4]core.Receipt
+// newReservation makes room for the usual number of items in the same allocation. Every
+// request through the middleware pays for it, so it is no larger than it has to be.
+func newReservation(items int) *Reservation {
+	type with[Items, Receipts any] struct {
+		Reservation
+		items    Items
+		receipts Receipts
+	}
+	switch items {
+	case 1:
+		r := new(with[[1]core.Item, [1]core.Receipt])
+		return r.using(r.items[:0], r.receipts[:0])
+	case 2:
+		r := new(with[[2]core.Item, [2]core.Receipt])
+		return r.using(r.items[:0], r.receipts[:0])
+	default:
+		r := new(with[[4]core.Item, [4]core.Receipt])
+		return r.using(r.items[:0], r.receipts[:0])
+	}
+}
+
+func (res *Reservation) using(items []core.Item, receipts []core.Receipt) *Reservation {
+	res.request.Items, res.request.Receipts = items, receipts
+	return res
 }
 
 // notCounted is the receipt of an item that paid nothing and owes nothing: a shadow that would have denied.
@@ -55,7 +77,8 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 		j.Request.Holder = 1 + rand.Int64N(math.MaxInt64) //nolint:gosec // It only has to differ from the other holders.
 	}
 
-	res := &Reservation{limiter: l}
+	res := newReservation(len(j.Request.Items))
+	res.limiter = l
 	var binding int
 	if j.Request.Durable() {
 		binding, res.doubt, err = l.decideAndBill(ctx, j, &r, &res.Decision)
@@ -84,8 +107,9 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 
 // keep copies the job's request, and writes a receipt for each item if it was admitted.
 func (res *Reservation) keep(j *batch.Job) {
+	items, receipts := res.request.Items, res.request.Receipts
 	res.request, res.local, res.ended = j.Request, res.Degraded, !res.Allowed
-	res.request.Items, res.request.Receipts = append(res.item[:0], j.Request.Items...), res.receipt[:0]
+	res.request.Items, res.request.Receipts = append(items, j.Request.Items...), receipts
 	for i, it := range j.Request.Items {
 		receipt := notCounted
 		// FailAdmit admits any number of places, and a renewal would make the database write them all.
