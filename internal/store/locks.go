@@ -17,7 +17,7 @@ import (
 //
 // A contended counter passes from one short transaction to the next. Instances that crowd
 // on one take turns (see take_turn), so their waits for the row itself are short. Where
-// that is not enough, only a call that waits gets the counter, so the session waits longer.
+// that is not enough, only a call that waits gets the counter, so such a call waits longer.
 //
 // A held counter stays with one open transaction. That must cost only its own requests,
 // so the session skips locked counters for a while, and those requests are sent again
@@ -41,10 +41,6 @@ const (
 	// rememberLocker is how long a locker is remembered after it was last seen.
 	rememberLocker = time.Second
 
-	// patientFor is how long a session waits longer for locks after it has met contention,
-	// and how long it does not after it has met a held counter.
-	patientFor = 10 * time.Second
-
 	maxLockers = 4096
 )
 
@@ -52,9 +48,8 @@ var errHeld = errors.New("another transaction holds the counter")
 
 // lockers is what a session knows of who has locked its counters.
 type lockers struct {
-	seen                    map[core.Counter]locker // a burst's goes by its item's own counter
-	patientUntil, waryUntil core.Instant
-	onlyContended           bool // the call in progress has only requests that have met contention
+	seen          map[core.Counter]locker // a burst's goes by its item's own counter
+	onlyContended bool                    // the call in progress has only requests that have met contention
 }
 
 type locker struct {
@@ -91,16 +86,13 @@ func (l *lockers) forget(r *core.Request) {
 	}
 }
 
-// lockTimeout is how long the session's next call may wait for each lock.
-func (s *session) lockTimeout(mode lockMode) string {
-	l, now := &s.lockers, s.clock.Now()
-	if mode == modeWait && (l.onlyContended || now < l.patientUntil && now >= l.waryUntil) {
+// lockTimeout is how long the session's next call may wait for each row.
+func (s *session) lockTimeout() string {
+	if s.lockers.onlyContended {
 		return s.store.longWait
 	}
 	return s.store.briefWait
 }
-
-func (s *session) becomePatient() { s.lockers.patientUntil = s.clock.Now() + patientFor }
 
 // A generalCall carries out the numbered requests, or none of them if it fails. It passes
 // each request that it has skipped to session.skipped.
@@ -117,7 +109,6 @@ func (s *session) withLocks(numbers []int, call generalCall) {
 			s.failAll(numbers, err)
 			return
 		}
-		s.becomePatient()
 	}
 
 	s.contended = s.contended[:0]
@@ -128,7 +119,6 @@ func (s *session) withLocks(numbers []int, call generalCall) {
 	for _, n := range s.contended {
 		s.lockers.forget(s.batch[n])
 	}
-	s.becomePatient()
 	s.lockers.onlyContended = true
 	err := call(s.contended, modeWait)
 	s.lockers.onlyContended = false
@@ -170,7 +160,6 @@ func (s *session) skipped(n int, lockerOf func(item int) pgtype.Int8) {
 	case allContended:
 		s.contended = append(s.contended, n)
 	case longest >= s.store.config.Timeout/2:
-		s.lockers.waryUntil = now + patientFor
 		s.store.held.note(now)
 		s.fail(n, errHeld)
 	default:

@@ -125,7 +125,7 @@ func (s *session) setSlow(c core.Counter, slow bool) {
 
 // send makes a call whose common arguments are in c, and starts the outcome that its requests share.
 func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
-	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(mode), s.store.cleanVersion.Load()
+	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
 	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait
 	send := s.store.send
@@ -148,7 +148,6 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 func (s *session) sendFast(c *callArrays, st *statement) (rows int, err error) {
 	if err = s.send(c, st, modeWait); IsLockTimeout(err) {
 		s.skipping = true
-		s.becomePatient()
 		return 0, nil
 	}
 	return st.rows, err
