@@ -1759,7 +1759,8 @@ BEGIN
     RETURN c;
 END $$;
 
--- The fast path, for counters whose period is open.
+-- The fast path, for counters whose period is open. Instances keep every quota's state, and
+-- packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
     -- for each meter
@@ -1796,17 +1797,24 @@ BEGIN
         WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
           AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
         RETURNING c.key, c.meter, c.workspace, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
-                  c.plan_limit, c.max_requests, c.count, c.generation, pglimit.packed(c) AS state, d.cost
+                  c.plan_limit, c.max_requests, c.count, c.generation, d.cost
     ), recorded AS (
-        INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
+        UPDATE pglimit.quota_periods q
+        SET (workspace, plan_limit, max_requests) = (s.workspace, s.plan_limit, s.max_requests),
+            used    = least(q.used + s.cost, 8e18::bigint),
+            counted = q.counted + s.cost
+        FROM spent s
+        WHERE pglimit.is_counter(q.key, q.meter, s.key, s.meter) AND q.period_start = s.window_start
+        RETURNING 1
+    ), restored AS (
+        -- A period's row is missing only if the owner has deleted it. An upsert would cost every request more.
+        INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
         SELECT s.key, s.meter, s.workspace, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
-        ON CONFLICT (key, meter, period_start) DO UPDATE
-        SET (workspace, plan_limit, max_requests) = (excluded.workspace, excluded.plan_limit, excluded.max_requests),
-            used    = least(q.used + excluded.used, 8e18::bigint),
-            counted = q.counted + excluded.counted
+        WHERE (SELECT count(*) FROM recorded) < (SELECT count(*) FROM spent)
+        ON CONFLICT DO NOTHING
     )
     SELECT v_now, v_call.version, v_call.suspended, v_call.waited, s.key, s.meter,
-           s.max_requests, s.max_requests - s.count, s.window_end, s.generation, NULL::bigint, s.state
+           s.max_requests, s.max_requests - s.count, s.window_end, s.generation, pglimit.micros(s.window_start), NULL::bigint[]
     FROM spent s;
 END $$;
 $file$; END $migration$;

@@ -96,6 +96,13 @@ func (s *session) admitGroup(c *spendCall, group []int, row *spentRow, later int
 		Shadow: c.isShadow(s.batch[group[0]].Items[0].Policy), Limit: row.limit,
 		Reset: core.TimeOf(row.resetsAt), Generation: row.generation, State: unpack(row.state),
 	}
+	if c.algorithm == core.Quota {
+		start := core.TimeOf(time.UnixMicro(row.total.Int64))
+		result.State = &core.State{
+			WindowStart: start, NewestAt: start, Span: result.Reset.Sub(start),
+			Limit: row.limit, Count: row.limit - row.remaining, Generation: row.generation,
+		}
+	}
 	s.outcome.Admitted = true
 	for _, n := range group {
 		later -= s.batch[n].Items[0].Cost
