@@ -14,7 +14,7 @@ import (
 // wait here, in larger batches, and other subjects' requests pass them.
 const (
 	// A wait is long if it is above the longest pause divided by this: 5 ms by default.
-	longWaitDivisor  = 25
+	longWaitDivisor  = 40
 	shortestLongWait = 5 * time.Millisecond
 
 	// A few long waits in a row tell a crowd from a stall of the machine.

@@ -50,7 +50,7 @@ func (s *Store) newSession(durable bool) *session {
 	return &session{
 		store: s, clock: s.config.Clock, durable: durable, zones: make(map[*time.Location]bool),
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
-		crowds:   crowds{longest: s.config.Timeout / 4},
+		crowds:   crowds{longest: s.config.Timeout * 2 / 5},
 		spenders: newSpendCalls(), deciding: newDecideCall(), adjusting: newAdjustCall(),
 	}
 }
