@@ -27,26 +27,30 @@ func (b *billing) wait() {
 	defer b.open.Unlock()
 }
 
-// follow sends a job, and calls account with the database's outcome. It does so at once, or in
-// the background if the caller has got its answer without one. The job must not be changed
-// until then, unless it is reusable.
-func (l *Limiter) follow(ctx context.Context, j *batch.Job, answer func(error), account func(*core.Outcome)) {
+// follow sends a job, and reports whether there is nothing to account for, because the
+// database answered in time or was never asked. Otherwise [billing.account] must be called.
+func (l *Limiter) follow(ctx context.Context, j *batch.Job) (done bool, err error) {
 	l.billing.open.RLock()
 	j.Follow()
-	err := l.send(ctx, j)
-	theirs := core.Outcome{Err: j.Outcome.Err}
-	answer(err)
-	switch {
-	case !j.Reusable():
-		go func() {
-			defer l.billing.open.RUnlock()
-			account(j.Late())
-		}()
-		return
-	case err == nil && theirs.Err != nil:
-		account(&theirs)
+	err = l.send(ctx, j)
+	if done = j.Reusable() && (err != nil || j.Outcome.Err == nil); done {
+		l.billing.open.RUnlock()
 	}
-	l.billing.open.RUnlock()
+	return done, err
+}
+
+// account calls f with the database's outcome of a job that failed with cause: at once, or in the
+// background if the job is still in flight. Such a job's request must not be changed.
+func (b *billing) account(j *batch.Job, cause error, f func(*core.Outcome)) {
+	if j.Reusable() {
+		defer b.open.RUnlock()
+		f(&core.Outcome{Err: cause})
+		return
+	}
+	go func() {
+		defer b.open.RUnlock()
+		f(j.Late())
+	}()
 }
 
 // A doubt tells whether it is unknown if the database has counted a degraded admission.
@@ -90,22 +94,28 @@ func (d *doubt) await(timeout time.Duration) {
 // decideAndBill is decide for a request with a quota. It returns a doubt for a degraded
 // admission, and for a request that is still in flight.
 func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, _ *doubt, err error) {
-	var (
-		served *core.Outcome // a degraded admission
-		fate   *doubt
-	)
-	l.follow(ctx, j, func(sendErr error) {
-		if binding, err = -1, sendErr; err == nil {
-			binding, err = l.decideFrom(j, r, d)
-		}
-		if d.Allowed && d.Degraded {
-			served = new(core.Outcome)
-			served.Set(&j.Outcome)
-		}
-		if served != nil || !j.Reusable() {
-			fate = &doubt{clear: make(chan struct{})}
-		}
-	}, func(o *core.Outcome) {
+	done, err := l.follow(ctx, j)
+	cause := j.Outcome.Err
+	if binding = -1; err == nil {
+		binding, err = l.decideFrom(j, r, d)
+	}
+	if done {
+		return binding, nil, err
+	}
+	return binding, l.billUnanswered(j, cause, d.Allowed), err
+}
+
+// billUnanswered is for a request whose caller has left, or whose failure mode has decided it.
+func (l *Limiter) billUnanswered(j *batch.Job, cause error, admitted bool) (fate *doubt) {
+	var served *core.Outcome
+	if admitted {
+		served = new(core.Outcome)
+		served.Set(&j.Outcome)
+	}
+	if admitted || !j.Reusable() {
+		fate = &doubt{clear: make(chan struct{})}
+	}
+	l.billing.account(j, cause, func(o *core.Outcome) {
 		counted, inDoubt := o.Err == nil && o.Admitted, errors.Is(o.Err, core.ErrMaybeDone)
 		switch {
 		case served == nil && counted:
@@ -117,7 +127,7 @@ func (l *Limiter) decideAndBill(ctx context.Context, j *batch.Job, r *Request, d
 			fate.resolve(inDoubt)
 		}
 	})
-	return binding, fate, err
+	return fate
 }
 
 // oweAll adds the costs of an admitted request's quotas to the backlog, or with a sign of -1 gives them back.
@@ -134,8 +144,12 @@ func (b *billing) oweAll(r *core.Request, o *core.Outcome, sign int64) {
 }
 
 // settleAndBill is send for a settlement with a quota.
-func (l *Limiter) settleAndBill(ctx context.Context, j *batch.Job) (err error) {
-	l.follow(ctx, j, func(sendErr error) { err = sendErr }, func(o *core.Outcome) {
+func (l *Limiter) settleAndBill(ctx context.Context, j *batch.Job) error {
+	done, err := l.follow(ctx, j)
+	if done {
+		return err
+	}
+	l.billing.account(j, j.Outcome.Err, func(o *core.Outcome) {
 		if o.Err == nil || errors.Is(o.Err, core.ErrMaybeDone) {
 			return
 		}
