@@ -106,8 +106,11 @@ func TestLoadOnOneKeyCostsTheSameUnderASnapshot(t *testing.T) {
 				return appendedStates(t, db) > 0
 			})
 			spilledAt, updates := pages(), sized(300, 200_000)
-			if policy.Name == "concurrent" || policy.Name == "reset" || policy.Name == "quota" {
+			if policy.Name == "concurrent" || policy.Name == "reset" {
 				updates /= 2
+			}
+			if policy.Name == "quota" {
+				updates = min(updates, 30_000) // Each waits for the disk.
 			}
 			timeEach(updates)
 			during := timeEach(sample)
