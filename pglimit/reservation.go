@@ -107,9 +107,10 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 
 // keep copies the job's request, and writes a receipt for each item if it was admitted.
 func (res *Reservation) keep(j *batch.Job) {
+	res.request.Items = append(res.request.Items, j.Request.Items...)
 	items, receipts := res.request.Items, res.request.Receipts
 	res.request, res.local, res.ended = j.Request, res.Degraded, !res.Allowed
-	res.request.Items, res.request.Receipts = append(items, j.Request.Items...), receipts
+	res.request.Items, res.request.Receipts = items, receipts
 	for i, it := range j.Request.Items {
 		receipt := notCounted
 		// FailAdmit admits any number of places, and a renewal would make the database write them all.
