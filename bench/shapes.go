@@ -10,7 +10,7 @@ import (
 
 // reserveAndSettle reserves an estimate, and settles at once.
 func reserveAndSettle(estimate int, costs map[string]int) decideFunc {
-	return func(lim *pglimit.Limiter, ctx context.Context, r pglimit.Request) (pglimit.Decision, error) { //nolint:revive // The limiter stands for a receiver.
+	return func(lim *pglimit.Limiter, ctx context.Context, r pglimit.Request) (pglimit.Decision, error) {
 		r.Cost = estimate
 		res, err := lim.Reserve(ctx, r)
 		if err != nil {
