@@ -56,7 +56,7 @@ const (
 	bystanderCalls = `SELECT FROM pglimit.spend_fixed_v2(` + bystanderArguments + `);
 		SELECT FROM pglimit.decide_v2(` + bystanderArguments + `, p_mode => 'wait', p_capacities => NULL, p_algorithms => '{fixed}',
 		p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}', p_bursts => 0, p_counter_of => '{1}', p_burst_of => '{0}',
-		p_holders => '{0}', p_ends => '{1}')`
+		p_holders => '{0}', p_zones => NULL, p_anchors => NULL, p_ends => '{1}')`
 )
 
 func TestALargeResetCostsOthersNothing(t *testing.T) {
