@@ -10,6 +10,7 @@ import (
 
 	"github.com/dunglas/httpsfv"
 
+	"github.com/pglimit/pglimit/internal/httpspec"
 	"github.com/pglimit/pglimit/pglimit"
 )
 
@@ -142,7 +143,7 @@ func (l *limitHeaders) keepTightestIn(h http.Header) (shown room, ok bool) {
 
 // ietfLimits returns the items of h's RateLimit field that say what remains.
 func ietfLimits(h http.Header) []httpsfv.Item {
-	return slices.DeleteFunc(parseItems(h[headerIETF]), func(item httpsfv.Item) bool {
+	return slices.DeleteFunc(httpspec.ListItems(h[headerIETF]), func(item httpsfv.Item) bool {
 		remaining, _ := item.Params.Get("r")
 		_, isInteger := remaining.(int64)
 		return !isInteger
@@ -160,7 +161,7 @@ func (l *limitHeaders) listPolicies(h http.Header, binds bool) {
 		h[headerIETFPolicy] = own
 		return
 	}
-	first, second := parseItems(others), parseItems(own)
+	first, second := httpspec.ListItems(others), httpspec.ListItems(own)
 	if binds {
 		first, second = second, first
 	}
@@ -174,20 +175,6 @@ func (l *limitHeaders) listPolicies(h http.Header, binds bool) {
 	if text, err := httpsfv.Marshal(list); err == nil {
 		h[headerIETFPolicy] = []string{text}
 	}
-}
-
-// parseItems returns the items of a structured list, or none if it is malformed.
-func parseItems(lines []string) (items []httpsfv.Item) {
-	if len(lines) == 0 {
-		return nil
-	}
-	list, _ := httpsfv.UnmarshalList(lines)
-	for _, member := range list {
-		if item, ok := member.(httpsfv.Item); ok {
-			items = append(items, item)
-		}
-	}
-	return items
 }
 
 // param returns an item's integer parameter, or 0.

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/dunglas/httpsfv"
+
+	"github.com/pglimit/pglimit/internal/httpspec"
 )
 
 const (
@@ -110,7 +112,7 @@ func parseRateLimit(fields []string) (remaining int64, reset time.Duration) {
 // tightestLimit returns the limit with the least remaining, and then the longest wait.
 func tightestLimit(fields []string) (tightest httpsfv.Item, found bool) {
 	var remaining, reset int64
-	for _, limit := range items(fields) {
+	for _, limit := range httpspec.ListItems(fields) {
 		r, t := intParam(limit, "r"), intParam(limit, "t")
 		if r != unknown && (!found || r < remaining || r == remaining && t > reset) {
 			tightest, found, remaining, reset = limit, true, r, t
@@ -126,26 +128,12 @@ func parseWindow(policies, rateLimit []string) time.Duration {
 	limit, _ := tightestLimit(rateLimit)
 	name, named := limit.Value.(string)
 	window := int64(unknown)
-	for _, policy := range items(policies) {
+	for _, policy := range httpspec.ListItems(policies) {
 		if !named || policy.Value == name {
 			window = max(window, intParam(policy, "w"))
 		}
 	}
 	return seconds(window)
-}
-
-// items returns the items of a structured-field list, or none if it is malformed.
-func items(fields []string) (found []httpsfv.Item) {
-	members, err := httpsfv.UnmarshalList(fields)
-	if err != nil {
-		return nil
-	}
-	for _, member := range members {
-		if item, ok := member.(httpsfv.Item); ok {
-			found = append(found, item)
-		}
-	}
-	return found
 }
 
 func intParam(item httpsfv.Item, name string) int64 {

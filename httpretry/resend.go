@@ -3,6 +3,8 @@ package httpretry
 import (
 	"net/http"
 	"strings"
+
+	"github.com/pglimit/pglimit/internal/httpspec"
 )
 
 const keyHeader = "Idempotency-Key"
@@ -27,11 +29,10 @@ func retryable(req *http.Request, res *http.Response) bool {
 // repeatable reports whether sending req twice has the effect of sending it once.
 func repeatable(req *http.Request) bool {
 	switch req.Method {
-	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, http.MethodPut, http.MethodDelete,
-		"QUERY", "PROPFIND", "REPORT", "SEARCH":
+	case "", http.MethodPut, http.MethodDelete: // An empty method is a GET.
 		return true
 	}
-	return strings.TrimSpace(headerValue(req.Header, keyHeader)) != ""
+	return httpspec.IsSafe(req.Method) || strings.TrimSpace(headerValue(req.Header, keyHeader)) != ""
 }
 
 // headerValue also finds a name that was put in the map in its own letter case.

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/dunglas/httpsfv"
+
+	"github.com/pglimit/pglimit/internal/httpspec"
 )
 
 const (
@@ -22,8 +24,7 @@ const (
 // keyOf returns the key that protects r, or "" if none does. A safe method,
 // which by its definition only reads, needs none.
 func (k *Keys) keyOf(r *http.Request) (string, error) {
-	switch r.Method {
-	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY", "PROPFIND", "REPORT", "SEARCH":
+	if httpspec.IsSafe(r.Method) {
 		return "", nil
 	}
 	fields := r.Header.Values(KeyHeader)
