@@ -20,7 +20,7 @@ type places struct {
 // eachPlace visits the items that hold places.
 func (res *Reservation) eachPlace(visit func(p *policy, places int64)) {
 	for i, receipt := range res.request.Receipts {
-		if it := &res.request.Items[i]; takesPlaces(*it) && receipt.Cost > 0 {
+		if it := &res.request.Items[i]; it.TakesPlaces() && receipt.Cost > 0 {
 			visit(res.limiter.policyOf(it), receipt.Cost)
 		}
 	}
@@ -70,7 +70,7 @@ func (res *Reservation) Release() {
 // adjustPlaces has nobody to report a failure to. A place that is not freed ends with its
 // window, and one that is not renewed comes back with the next renewal.
 func (res *Reservation) adjustPlaces(op core.Op) {
-	_ = res.adjust(context.Background(), op, func(it *core.Item, paid int64) (int64, bool) { return 0, takesPlaces(*it) && paid > 0 })
+	_ = res.adjust(context.Background(), op, func(it *core.Item, paid int64) (int64, bool) { return 0, it.TakesPlaces() && paid > 0 })
 }
 
 // dropPlaces stops holding the places, and reports whether there were any. The caller has the lock.

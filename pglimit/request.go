@@ -142,13 +142,10 @@ func (r *Request) costFor(p *policy) int64 {
 	return min(int64(cost), core.MaxLimit+1)
 }
 
-// takesPlaces reports whether an item is of a [Concurrent] policy.
-func takesPlaces(it core.Item) bool { return it.Policy.Algorithm == core.Concurrent }
-
 // refusePlaces is for the calls that could never free a place.
 func (l *Limiter) refusePlaces(c *core.Request) error {
 	for i := range c.Items {
-		if c.Items[i].Policy.Algorithm == core.Concurrent {
+		if c.Items[i].TakesPlaces() {
 			return invalid("policy %q is Concurrent, so it needs Reserve, whose reservation frees its place", l.policyOf(&c.Items[i]).Name)
 		}
 	}

@@ -70,7 +70,7 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 		return nil, err
 	}
 	defer l.recycle(j)
-	if slices.ContainsFunc(j.Request.Items, takesPlaces) {
+	if slices.ContainsFunc(j.Request.Items, func(it core.Item) bool { return it.TakesPlaces() }) {
 		if err := ctx.Err(); err != nil {
 			return nil, err // Nothing is sent, so there is no place to free.
 		}
@@ -114,7 +114,7 @@ func (res *Reservation) keep(j *batch.Job) {
 	for i, it := range j.Request.Items {
 		receipt := notCounted
 		// FailAdmit admits any number of places, and a renewal would make the database write them all.
-		tooMany := takesPlaces(it) && it.Cost > memory.MaxPlaces
+		tooMany := it.TakesPlaces() && it.Cost > memory.MaxPlaces
 		if res.Allowed && (!j.Outcome.Results[i].Verdict.Denies() || it.IsQuota()) && !tooMany {
 			receipt = receiptOf(&j.Request, i, &j.Outcome)
 		}
@@ -159,7 +159,7 @@ func (res *Reservation) Settle(ctx context.Context, costs map[string]int) error 
 		switch {
 		case i < 0:
 			return invalid("Settle names the policy %q, which was not reserved", name)
-		case takesPlaces(res.request.Items[i]):
+		case res.request.Items[i].TakesPlaces():
 			return invalid("Settle names the policy %q, which is Concurrent and has no cost to settle", name)
 		case cost < 0:
 			return invalid("Settle's cost for %q is %d, must not be negative", name, cost)
@@ -193,7 +193,7 @@ func (res *Reservation) end(ctx context.Context, trueCost func(p *policy, estima
 	heldPlaces := res.dropPlaces()
 	return res.adjust(ctx, core.Settle, func(it *core.Item, paid int64) (int64, bool) {
 		cost := trueCost(res.limiter.policyOf(it), paid)
-		if takesPlaces(*it) {
+		if it.TakesPlaces() {
 			return 0, heldPlaces && paid > 0
 		}
 		return cost, cost != paid
@@ -229,7 +229,7 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 			}
 		}
 		l.inMemory(r, &j.Outcome)
-		*r = *only(r, func(it *core.Item) bool { return takesPlaces(*it) })
+		*r = *only(r, (*core.Item).TakesPlaces)
 	}
 	if len(r.Items) == 0 {
 		return nil

@@ -51,7 +51,7 @@ func idOf(c core.Counter, receipt core.Receipt) entryID {
 func changeOf(r *core.Request) int64 { return r.Items[0].Cost - r.Receipts[0].Cost }
 
 func (e *entry) add(change int64) {
-	sum := min(max(changeOf(e.Request)+change, -1000*core.MaxLimit), 1000*core.MaxLimit)
+	sum := min(max(changeOf(e.Request)+change, -core.MaxCount), core.MaxCount)
 	e.Items[0].Cost, e.Receipts[0].Cost = max(sum, 0), max(-sum, 0)
 }
 

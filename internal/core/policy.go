@@ -14,6 +14,9 @@ import (
 // MaxLimit is the highest limit, capacity and cost.
 const MaxLimit = 1_000_000_000_000_000
 
+// MaxCount is where adding to a count stops, so that it cannot overflow.
+const MaxCount = 1000 * MaxLimit
+
 // An Algorithm is named as in the database.
 type Algorithm string
 

@@ -39,6 +39,9 @@ type Calendar struct {
 // IsQuota reports whether the item is of a quota.
 func (it *Item) IsQuota() bool { return it.Policy.Algorithm == Quota }
 
+// TakesPlaces reports whether the item is of a concurrent policy.
+func (it *Item) TakesPlaces() bool { return it.Policy.Algorithm == Concurrent }
+
 // Durable reports whether the request may change a quota, and so has to reach the disk.
 func (r *Request) Durable() bool {
 	return r.Op != Peek && slices.ContainsFunc(r.Items, func(it Item) bool { return it.IsQuota() })

@@ -90,7 +90,7 @@ func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
 		}
 		if result := &o.Results[i]; r.Items[i].IsQuota() {
 			result.State = standings[i].State
-		} else if result.Verdict == core.Never || r.Items[i].Policy.Algorithm == core.Concurrent {
+		} else if result.Verdict == core.Never || r.Items[i].TakesPlaces() {
 			result.Reset -= ahead // These waits are a length of time rather than a moment.
 		}
 	}
@@ -132,7 +132,7 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 		workspace: strings.Clone(r.Workspace), planLimit: it.PlanLimit, calendar: r.Calendar,
 		at: o.At, sent: o.Sent, received: o.Received, until: o.Sent + MaxAge,
 	}
-	if it.Policy.Algorithm == core.Concurrent {
+	if it.TakesPlaces() {
 		e.until = o.Sent + maxAgeOfPlaces
 	}
 	if it.IsQuota() {

@@ -89,9 +89,6 @@ func resetsAt(s *core.State, t terms, used int64, at core.Time) core.Time {
 	return algorithmOf(t.policy).fallsTo(s, t, max(min(used, t.capacity)-1, 0), at)
 }
 
-// maxCount is where settling stops adding to a count, so that it cannot overflow.
-const maxCount = 1000 * core.MaxLimit
-
 // adjust is adjust_v2 for item i of a request. burst is nil unless it paid.
 func adjust(r *core.Request, i int, s, burst *core.State, at core.Time) {
 	if r.Items[i].IsQuota() {
@@ -114,7 +111,7 @@ func adjust(r *core.Request, i int, s, burst *core.State, at core.Time) {
 		a.charge(s, t, receipt.Cost, at)
 	case it.Cost < receipt.Cost:
 		a.refund(s, t, receipt, receipt.Cost-it.Cost, at)
-	case a.used(s, t, at) < maxCount:
+	case a.used(s, t, at) < core.MaxCount:
 		a.charge(s, t, it.Cost-receipt.Cost, at)
 	}
 }

@@ -11,7 +11,7 @@ import (
 type quota struct{ fixed }
 
 func (quota) charge(s *core.State, t terms, cost int64, _ core.Time) {
-	s.Count, s.Limit = min(s.Count+cost, maxCount), t.limit
+	s.Count, s.Limit = min(s.Count+cost, core.MaxCount), t.limit
 }
 
 // openPeriod gives the counter the period that a request at the given time falls into.
@@ -36,7 +36,7 @@ func adjustQuota(r *core.Request, i int, s *core.State, at core.Time) {
 		return
 	}
 	if change := r.Items[i].Cost - receipt.Cost; change > 0 || receipt.Generation == 0 || receipt.Generation == s.Generation {
-		s.Count = min(max(s.Count+change, 0), maxCount)
+		s.Count = min(max(s.Count+change, 0), core.MaxCount)
 	}
 }
 
