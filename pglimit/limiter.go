@@ -115,7 +115,7 @@ func (l *Limiter) Allow(ctx context.Context, r Request) (d Decision, err error) 
 	if err := l.refusePlaces(&j.Request); err != nil {
 		return d, err
 	}
-	binding, err := l.decide(ctx, j, &r, &d)
+	binding, _, err := l.decide(ctx, j, &r, &d)
 	l.report(ctx, j, &r, &d, binding, err)
 	return d, err
 }
@@ -128,7 +128,7 @@ func (l *Limiter) Peek(ctx context.Context, r Request) (d Decision, err error) {
 		return d, err
 	}
 	defer l.recycle(j)
-	_, err = l.decide(ctx, j, &r, &d)
+	_, _, err = l.decide(ctx, j, &r, &d)
 	return d, err
 }
 
@@ -210,16 +210,16 @@ func (l *Limiter) send(ctx context.Context, j *batch.Job) error {
 }
 
 // decide sees a job to its decision, from the database or else by the failure modes. It
-// returns the position of the item that binds or refuses.
-func (l *Limiter) decide(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, err error) {
+// returns the position of the item that binds or refuses, and any doubt about a quota.
+func (l *Limiter) decide(ctx context.Context, j *batch.Job, r *Request, d *Decision) (binding int, _ *doubt, err error) {
 	if j.Request.Durable() {
-		binding, _, err = l.decideAndBill(ctx, j, r, d)
-		return binding, err
+		return l.decideAndBill(ctx, j, r, d)
 	}
 	if err := l.send(ctx, j); err != nil {
-		return -1, err
+		return -1, nil, err
 	}
-	return l.decideFrom(j, r, d)
+	binding, err = l.decideFrom(j, r, d)
+	return binding, nil, err
 }
 
 // decideFrom is decide for a job that has its outcome.

@@ -80,11 +80,7 @@ func (l *Limiter) Reserve(ctx context.Context, r Request) (*Reservation, error) 
 	res := newReservation(len(j.Request.Items))
 	res.limiter = l
 	var binding int
-	if j.Request.Durable() {
-		binding, res.doubt, err = l.decideAndBill(ctx, j, &r, &res.Decision)
-	} else {
-		binding, err = l.decide(ctx, j, &r, &res.Decision)
-	}
+	binding, res.doubt, err = l.decide(ctx, j, &r, &res.Decision)
 	res.keep(j)
 	if res.Allowed {
 		res.holdPlaces(ctx)

@@ -105,7 +105,7 @@ func (a *attempt) try(ctx context.Context, r *Request) (done bool, err error) {
 		}
 	}
 	a.Decision = Decision{}
-	a.binding, err = l.decide(ctx, a.job, r, &a.Decision)
+	a.binding, _, err = l.decide(ctx, a.job, r, &a.Decision)
 	if err == nil && !a.Allowed && !a.NeverFits && !passesDeadline(ctx, a.ResetAfter) {
 		return false, nil
 	}
