@@ -166,19 +166,19 @@ func (h *handler) serveAgain(w http.ResponseWriter, r *http.Request, earlier *ad
 	}
 
 	var owing []string
+	var owed map[string]int
 	for _, policy := range account.policies(nil) {
-		if spent, paid := earlier.spentFrom(earlier.origin, policy); !paid || spent < account.costOf(policy) {
-			owing = append(owing, policy)
+		spent, paid := earlier.spentFrom(earlier.origin, policy)
+		if rest := account.costOf(policy) - spent; !paid || rest > 0 {
+			if owed == nil {
+				owed = make(map[string]int)
+			}
+			owing, owed[policy] = append(owing, policy), rest
 		}
 	}
 	if owing == nil {
 		h.next.ServeHTTP(w, r)
 		return
-	}
-	owed := make(map[string]int, len(owing))
-	for _, policy := range owing {
-		spent, _ := earlier.spentFrom(earlier.origin, policy)
-		owed[policy] = account.costOf(policy) - spent
 	}
 	a := h.m.newAdmission(r)
 	a.account, a.charged = account, owing
