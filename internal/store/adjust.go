@@ -40,7 +40,7 @@ func newAdjustCall() *adjustCall {
 		{"generations", pgtype.Int8ArrayOID, &c.generations}, {"totals", pgtype.Int8ArrayOID, &c.totals},
 	}
 	columns := []column{{"item", &c.item}, {"state", &c.row.state}}
-	keep := func(int) { c.adjusted.put(c.item, c.row) }
+	keep := func() { c.adjusted.put(c.item, c.row) }
 
 	c.fast = newStatement("settle_v2", slices.Concat(c.args(shared...), receipts), c.columns(), columns, keep)
 	c.general = newStatement("adjust_v2",

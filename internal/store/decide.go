@@ -40,7 +40,7 @@ func newDecideCall() *decideCall {
 			{"resets_at", &c.row.resetsAt}, {"generation", &c.row.generation}, {"total", &c.row.total},
 			{"state", &c.row.state}, {"burst_state", &c.row.burstState}, {"spilled", &c.row.spilled}, {"locker", &c.row.locker},
 		},
-		func(int) {
+		func() {
 			verdict, decided := verdicts[string(c.verdict)]
 			c.row.verdict, c.row.busy, c.row.badZone = verdict, !decided, string(c.verdict) == "zone"
 			c.decided.put(c.item, c.row)

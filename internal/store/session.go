@@ -44,9 +44,7 @@ type session struct {
 }
 
 // NewDecider returns a decider for the use of one goroutine. The calls of a durable one wait for the disk.
-func (s *Store) NewDecider(durable bool) core.Decider { return s.newSession(durable) }
-
-func (s *Store) newSession(durable bool) *session {
+func (s *Store) NewDecider(durable bool) core.Decider {
 	return &session{
 		store: s, clock: s.config.Clock, durable: durable, zones: make(map[*time.Location]bool),
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},

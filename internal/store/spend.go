@@ -44,7 +44,7 @@ func newSpendCall(algorithm core.Algorithm, ownArgs ...string) *spendCall {
 			{"key", &c.key}, {"meter", &c.meter}, {"max_requests", &c.row.limit}, {"remaining", &c.row.remaining},
 			{"resets_at", &c.row.resetsAt}, {"generation", &c.row.generation}, {"total", &c.row.total}, {"state", &c.row.state},
 		},
-		func(int) { c.spent.put(c.findRow(), c.row) })
+		func() { c.spent.put(c.findRow(), c.row) })
 	return c
 }
 

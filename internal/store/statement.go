@@ -16,7 +16,7 @@ import (
 type statement struct {
 	function string
 	args     []arg
-	row      func(n int) // called after row n is scanned into the columns
+	row      func() // called after each row is scanned into the columns
 
 	background bool // no request waits for its result
 	durable    bool // it waits for the disk, as the server's synchronous_commit has it
@@ -45,7 +45,7 @@ type column struct {
 }
 
 // newStatement takes the columns that are the same in every row apart from the others.
-func newStatement(function string, args []arg, repeated, columns []column, row func(n int)) *statement {
+func newStatement(function string, args []arg, repeated, columns []column, row func()) *statement {
 	s := &statement{function: function, args: args, row: row, encoded: make([][]byte, len(args)), buffers: make([][]byte, len(args))}
 	var names, params []string
 	for _, c := range repeated {
@@ -140,7 +140,7 @@ func (s *statement) read(c *conn, result *pgconn.ResultReader) error {
 			return err
 		}
 		if s.row != nil {
-			s.row(s.rows - 1)
+			s.row()
 		}
 	}
 	return rows.Err()

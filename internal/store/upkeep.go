@@ -24,7 +24,7 @@ const (
 )
 
 // upkeep ignores the end of ctx, because a call that is cut short costs its connection.
-func (s *Store) upkeep(ctx context.Context, function string, args []arg, columns []column, row func(int)) error {
+func (s *Store) upkeep(ctx context.Context, function string, args []arg, columns []column, row func()) error {
 	st := newStatement(function, args, nil, columns, row)
 	st.background = true
 	return s.call(context.WithoutCancel(ctx), upkeepTimeout, st)
@@ -72,7 +72,7 @@ func (s *Store) Declare(ctx context.Context, uptime time.Duration) (conflicts []
 	var name string
 	err = s.upkeep(ctx, "declare_v2",
 		[]arg{s.lockTimeoutArg(), {"definitions", pgtype.JSONBOID, document}, {"uptime", pgtype.IntervalOID, uptime}},
-		[]column{{"conflict", &name}}, func(int) { conflicts = append(conflicts, name) })
+		[]column{{"conflict", &name}}, func() { conflicts = append(conflicts, name) })
 	return conflicts, err
 }
 
@@ -170,7 +170,7 @@ func (s *Store) readOverrides(ctx context.Context, function string, policies []s
 			first, {"key", &key}, {"workspace", &workspace}, {"policy", &o.Policy}, {"temporary", &o.Temporary},
 			{"max_requests", &limit}, {"expires_at", &expiresAt},
 		},
-		func(int) {
+		func() {
 			o.Key, o.Workspace, o.Limit, o.Deleted, o.ExpiresAt = key.String, workspace.String, limit.Int64, !limit.Valid, 0
 			if expiresAt.Valid {
 				o.ExpiresAt = core.TimeOf(time.UnixMicro(min(expiresAt.Time.UnixMicro(), lastMicro)))
