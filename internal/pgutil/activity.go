@@ -12,9 +12,10 @@ import (
 // IdleAfter is how long background work goes on after the last request.
 const IdleAfter = 3 * time.Minute
 
+// RestFactor is how many times longer background work rests than it runs.
+const RestFactor = 4
+
 const (
-	// restFactor is how many times longer unfinished work rests than it runs.
-	restFactor = 4
 	// resumeDelay keeps background work out of the way of the request that woke it.
 	resumeDelay = 500 * time.Millisecond
 	// samples is how often, in one idleAfter, the time of a request is recorded.
@@ -68,9 +69,9 @@ func (a *Activity) sample() {
 // idle Activity holds the next call back until shortly after the next request.
 // Several Repeats may share one Activity.
 func (a *Activity) Repeat(ctx context.Context, interval time.Duration, step func(context.Context) (more bool)) {
-	for sleep(ctx, jittered(interval)) && a.awaitRequest(ctx, min(interval, resumeDelay)) {
+	for Sleep(ctx, jittered(interval)) && a.awaitRequest(ctx, min(interval, resumeDelay)) {
 		for began := time.Now(); step(ctx); began = time.Now() {
-			if !sleep(ctx, min(interval, restFactor*time.Since(began))) {
+			if !Sleep(ctx, min(interval, RestFactor*time.Since(began))) {
 				return
 			}
 		}
@@ -88,14 +89,14 @@ func (a *Activity) awaitRequest(ctx context.Context, delay time.Duration) bool {
 	}
 	select {
 	case <-touched:
-		return sleep(ctx, jittered(delay))
+		return Sleep(ctx, jittered(delay))
 	case <-ctx.Done():
 		return false
 	}
 }
 
-// sleep reports false if ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
+// Sleep waits for d, and reports false if ctx has ended.
+func Sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
 	case <-ctx.Done():

@@ -7,6 +7,7 @@ import (
 
 	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/memory"
+	"github.com/pglimit/pglimit/internal/pgutil"
 	"github.com/pglimit/pglimit/internal/store"
 )
 
@@ -86,7 +87,7 @@ func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
 			}
 			size = fresh.Apply(page[:min(len(page), maxOverrides-size)]...)
 			if more = len(page) == store.OverridesPage; more {
-				rest(restFactor * time.Since(began))
+				rest(pgutil.RestFactor * time.Since(began))
 			}
 			if err := ctx.Err(); err != nil {
 				return err

@@ -25,9 +25,6 @@ const (
 
 	declareEvery = time.Minute
 
-	// restFactor is how many times longer upkeep rests between two calls than the last one took.
-	restFactor = 4
-
 	denialsPerCall = 500
 )
 
@@ -138,12 +135,7 @@ func (u *Upkeep) WriteDenials(ctx context.Context) (err error) {
 }
 
 func (u *Upkeep) keepInSync(ctx context.Context, ticked <-chan struct{}) {
-	rest := func(d time.Duration) {
-		select {
-		case <-time.After(d):
-		case <-ctx.Done():
-		}
-	}
+	rest := func(d time.Duration) { pgutil.Sleep(ctx, d) }
 	for {
 		changed := false
 		select {
@@ -155,7 +147,7 @@ func (u *Upkeep) keepInSync(ctx context.Context, ticked <-chan struct{}) {
 		}
 		began := time.Now()
 		u.sync(ctx, changed, rest)
-		rest(min(restFactor*time.Since(began), time.Second))
+		rest(min(pgutil.RestFactor*time.Since(began), time.Second))
 	}
 }
 
