@@ -16,7 +16,10 @@ import (
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-const supportPage = "docs/support.md"
+const (
+	supportPage     = "docs/support.md"
+	spreadsheetPage = "docs/spreadsheets.md"
+)
 
 // A supportDesk is a tiered demo, and psql as a role with only grant_support.
 type supportDesk struct {
@@ -38,7 +41,7 @@ func openSupportDesk(t *testing.T) *supportDesk {
 		`SELECT ((now() AT TIME ZONE 'Europe/Berlin')::date - 1 + time '14:00') AT TIME ZONE 'Europe/Berlin'`))
 	db.Exec(t, "SELECT pglimit.grant_support($1)", d.role.Name)
 	d.demo = d.startDemo()
-	for _, block := range doctest.Blocks(t, supportPage, "sql") {
+	for _, block := range append(doctest.Blocks(t, supportPage, "sql"), doctest.Blocks(t, spreadsheetPage, "sql")[0]) {
 		d.unrun[block.Heading] += block.Code
 	}
 	return d
@@ -154,7 +157,7 @@ func TestSupportRecipes(t *testing.T) {
 
 	d.follow("Who changed this?", d.role.Name+"|insert|bulk||100|", d.role.Name+"|update|write|5|0|")
 
-	d.saveSheet(doctest.Blocks(t, supportPage, "csv")[0].Code)
+	d.saveSheet(doctest.Blocks(t, spreadsheetPage, "csv")[0].Code)
 	d.follow("Load 300 customers from a spreadsheet")
 	d.limitIs(50, d.request("bulk", "key_201", ""))
 	d.limitIs(3000, d.request("write", "key_202", ""))
