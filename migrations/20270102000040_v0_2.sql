@@ -291,6 +291,7 @@ ALTER TABLE pglimit.counters
     ADD COLUMN refilled_at bigint,
     ADD COLUMN token_parts bigint,
     ADD COLUMN capacity    bigint,
+    ADD COLUMN plan        text COLLATE "C",
     -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
     SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
 
@@ -306,6 +307,7 @@ COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of t
 COMMENT ON COLUMN pglimit.counters.refilled_at  IS 'Token bucket: newest_at in microseconds.';
 COMMENT ON COLUMN pglimit.counters.token_parts  IS 'Token bucket: the parts of one token, which are the window''s microseconds.';
 COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
+COMMENT ON COLUMN pglimit.counters.plan         IS 'The plan that the last admitted request named.';
 COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
 
 CREATE TABLE pglimit.counter_versions (
@@ -335,6 +337,7 @@ CREATE TABLE pglimit.quota_periods (
     max_requests bigint           NOT NULL,
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
+    plan         text COLLATE "C",
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
@@ -375,7 +378,7 @@ ALTER TABLE pglimit.policies
     ADD COLUMN suspended_until timestamptz,
     SET (vacuum_truncate = off);
 
-COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
+COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" and "suspended_until" can be edited.';
 COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress. quota: counts by the calendar, and keeps the totals.';
 COMMENT ON COLUMN pglimit.policies.window_seconds  IS 'The length of the window, or NULL for a quota.';
 COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
@@ -383,7 +386,7 @@ COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has
 COMMENT ON COLUMN pglimit.policies.period          IS 'A quota''s period: day, week or month.';
 COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
 COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
-COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';
+COMMENT ON COLUMN pglimit.policies.suspended_until IS 'When the suspension ends by itself, or NULL if it lasts until it is lifted.';
 
 CREATE TABLE pglimit.declarations (
     name          text COLLATE "C" NOT NULL,
@@ -396,31 +399,63 @@ CREATE TABLE pglimit.declarations (
 COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
 COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
 
--- Overrides and their history.
+-- Overrides, blocks and their history.
 ALTER TABLE pglimit.overrides
     ALTER COLUMN max_requests TYPE bigint,
     ADD COLUMN plan     text COLLATE "C",
-    ADD COLUMN at_least boolean,
-    ADD CONSTRAINT overrides_reserved_columns CHECK (plan IS NULL AND at_least IS NOT TRUE),
+    ADD COLUMN at_least boolean NOT NULL DEFAULT false,
+    DROP CONSTRAINT overrides_one_subject,
+    ADD CONSTRAINT overrides_one_subject CHECK (num_nonnulls(key, workspace, plan) = 1),
     SET (vacuum_truncate = off);
-COMMENT ON COLUMN pglimit.overrides.plan     IS 'Reserved for plans. Leave it out.';
-COMMENT ON COLUMN pglimit.overrides.at_least IS 'Reserved for overrides that only raise a limit. Leave it out.';
+CREATE UNIQUE INDEX overrides_of_plan ON pglimit.overrides (plan, policy, (expires_at IS NULL)) WHERE plan IS NOT NULL;
+COMMENT ON TABLE  pglimit.overrides           IS 'Limits for one key, one workspace or one plan. A committed edit holds everywhere within a second.';
+COMMENT ON COLUMN pglimit.overrides.key       IS 'The API key''s ID, never its secret. Give one of key, workspace and plan.';
+COMMENT ON COLUMN pglimit.overrides.workspace IS 'The workspace, each of whose keys gets this limit.';
+COMMENT ON COLUMN pglimit.overrides.plan      IS 'The plan, as the application names it. Each caller on it gets this limit.';
+COMMENT ON COLUMN pglimit.overrides.at_least  IS 'If true, a caller whose limit would otherwise be higher keeps that.';
+
+CREATE TABLE pglimit.blocks (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    key        text COLLATE "C",
+    workspace  text COLLATE "C",
+    expires_at timestamptz,
+    reason     text,
+    CONSTRAINT blocks_one_subject CHECK (num_nonnulls(key, workspace) = 1)
+) WITH (vacuum_truncate = off);
+CREATE UNIQUE INDEX blocks_of_key       ON pglimit.blocks (key)       WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX blocks_of_workspace ON pglimit.blocks (workspace) WHERE workspace IS NOT NULL;
+COMMENT ON TABLE  pglimit.blocks            IS 'Keys and workspaces that are denied under every policy. Edit it with pglimit.block and pglimit.unblock.';
+COMMENT ON COLUMN pglimit.blocks.id         IS 'Filled in for you.';
+COMMENT ON COLUMN pglimit.blocks.key        IS 'The API key''s ID, or NULL for a workspace.';
+COMMENT ON COLUMN pglimit.blocks.workspace  IS 'The workspace, all of whose keys are blocked, or NULL for a key.';
+COMMENT ON COLUMN pglimit.blocks.expires_at IS 'When the block ends by itself, or NULL if it lasts until it is lifted.';
+COMMENT ON COLUMN pglimit.blocks.reason     IS 'Why, for whoever looks next. The caller is not told.';
 
 ALTER TABLE pglimit.override_history
     ALTER COLUMN old_max_requests TYPE bigint,
     ALTER COLUMN new_max_requests TYPE bigint,
+    ALTER COLUMN override_id DROP NOT NULL,
+    ALTER COLUMN policy DROP NOT NULL,
     ADD COLUMN plan         text COLLATE "C",
     ADD COLUMN old_at_least boolean,
-    ADD COLUMN new_at_least boolean;
-COMMENT ON COLUMN pglimit.override_history.plan         IS 'Reserved for plans.';
-COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'Reserved for overrides that only raise a limit.';
-COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'Reserved for overrides that only raise a limit.';
+    ADD COLUMN new_at_least boolean,
+    ADD COLUMN kind         text GENERATED ALWAYS AS (
+        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED;
+COMMENT ON TABLE  pglimit.override_history              IS 'Every change to an override, a block or a suspension. A move to another subject or policy is a delete and an insert.';
+COMMENT ON COLUMN pglimit.override_history.override_id  IS 'The id in overrides, or NULL for a block or a suspension.';
+COMMENT ON COLUMN pglimit.override_history.key          IS 'The key, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.workspace    IS 'The workspace, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.policy       IS 'The policy, or NULL for a block.';
+COMMENT ON COLUMN pglimit.override_history.plan         IS 'The plan, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override only raised a limit before.';
+COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
+COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
 
 ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
 UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
 CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
-COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides or reset usage.';
+COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides, blocks or suspensions, or reset usage.';
 COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';
 $file$;
 EXCEPTION WHEN dependent_objects_still_exist OR feature_not_supported THEN
@@ -568,33 +603,69 @@ $file$; END $migration$;
 -- precedence.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Which of a caller's limits is in force: the key's override, its workspace's, the
--- caller's plan, or the policy's. A temporary override comes before a standing one.
+-- Which of a caller's limits is in force, and whether the caller is blocked.
+--
+-- Overrides rank in this order: the key's, its workspace's, its plan's, and for each of
+-- these the temporary one before the standing one. After them come the limit that the
+-- application passed and the policy's. The first that is not "at least" is the base.
+-- The "at least" overrides that rank before it are floors, and the highest of all holds.
+--
+-- An entry is an override as the array {rank, max_requests, id}, so that arrays sort by rank.
 
--- The planner inlines this function, so it costs a decision two index probes.
+-- Returns the highest floor if that is above the base, or else the base. p_base is
+-- NULL if no override is the base, and p_default is then the limit to exceed.
+CREATE FUNCTION pglimit.highest_entry(p_floors bigint[], p_base bigint[], p_default bigint) RETURNS bigint[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_highest bigint[] := p_base;
+    v_floor   bigint[];
+BEGIN
+    FOREACH v_floor SLICE 1 IN ARRAY p_floors LOOP
+        IF (p_base IS NULL OR v_floor[1] < p_base[1]) AND v_floor[2] > coalesce(v_highest[2], p_default, -1) THEN
+            v_highest := v_floor;
+        END IF;
+    END LOOP;
+    RETURN v_highest;
+END $$;
+
+-- The planner inlines this function, so it costs a decision one index probe for each kind of subject.
 CREATE FUNCTION pglimit.limit_in_force(
-    p_key text, p_workspace text, p_policy text, p_plan_limit bigint, p_policy_limit bigint, p_at timestamptz)
+    p_key text, p_workspace text, p_plan text, p_policy text, p_plan_limit bigint, p_policy_limit bigint, p_at timestamptz)
 RETURNS TABLE (max_requests bigint, source text, override_id bigint)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT coalesce(of_key.max_requests, of_workspace.max_requests, p_plan_limit, p_policy_limit),
-           CASE WHEN of_key.id       IS NOT NULL THEN 'key override'
-                WHEN of_workspace.id IS NOT NULL THEN 'workspace override'
-                WHEN p_plan_limit    IS NOT NULL THEN 'plan'
-                ELSE 'policy' END,
-           coalesce(of_key.id, of_workspace.id)
-    FROM (SELECT) AS one_row
-    LEFT JOIN (
-        SELECT o.id, o.max_requests FROM pglimit.overrides o
-        WHERE o.key = p_key AND o.policy = p_policy AND (o.expires_at IS NULL OR o.expires_at > p_at)
-        ORDER BY o.expires_at IS NULL LIMIT 1
-    ) AS of_key ON true
-    LEFT JOIN (
-        SELECT o.id, o.max_requests FROM pglimit.overrides o
-        WHERE o.workspace = p_workspace AND o.policy = p_policy AND (o.expires_at IS NULL OR o.expires_at > p_at)
-        ORDER BY o.expires_at IS NULL LIMIT 1
-    ) AS of_workspace ON true;
+    SELECT coalesce(entry[2], p_plan_limit, p_policy_limit),
+           coalesce(('{key override,workspace override,plan override}'::text[])[entry[1] / 2],
+                    CASE WHEN p_plan_limit IS NULL THEN 'policy' ELSE 'plan' END),
+           entry[3]
+    FROM (SELECT CASE WHEN floors IS NULL THEN base
+                      ELSE pglimit.highest_entry(floors, base, coalesce(p_plan_limit, p_policy_limit)) END AS entry
+          FROM (SELECT min(entry) FILTER (WHERE NOT at_least) AS base, array_agg(entry) FILTER (WHERE at_least) AS floors
+                FROM (SELECT ARRAY[o.rank + (o.expires_at IS NULL)::integer, o.max_requests, o.id] AS entry, o.at_least
+                      FROM (SELECT 2::bigint AS rank, * FROM pglimit.overrides WHERE key = p_key
+                            UNION ALL
+                            SELECT 4::bigint, * FROM pglimit.overrides WHERE workspace = p_workspace
+                            UNION ALL
+                            SELECT 6::bigint, * FROM pglimit.overrides WHERE plan = p_plan) AS o
+                      WHERE o.policy = p_policy AND (o.expires_at IS NULL OR o.expires_at > p_at)) AS live) AS ranked) AS highest;
 END;
+
+-- Returns exactly one row. The planner inlines this function too.
+CREATE FUNCTION pglimit.block_in_force(p_key text, p_workspace text, p_at timestamptz) RETURNS TABLE (blocked boolean)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    -- EXISTS could become a hash of the whole table, built anew for each call.
+    SELECT (SELECT true
+            FROM (SELECT expires_at FROM pglimit.blocks WHERE key = p_key
+                  UNION ALL
+                  SELECT expires_at FROM pglimit.blocks WHERE workspace = p_workspace) AS b
+            WHERE b.expires_at IS NULL OR b.expires_at > p_at
+            LIMIT 1) IS NOT NULL;
+END;
+
+CREATE FUNCTION pglimit.is_suspended(p pglimit.policies, p_at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p.suspended AND (p.suspended_until IS NULL OR p.suspended_until > p_at);
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -654,7 +725,7 @@ RETURN pglimit.micros(statement_timestamp());
 CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL)::pglimit.counters;
+           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
@@ -674,7 +745,7 @@ CREATE FUNCTION pglimit.with_state(
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 -- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
 CREATE FUNCTION pglimit.highest_count() RETURNS bigint
@@ -915,7 +986,7 @@ BEGIN ATOMIC
     SELECT d.key, p_meters[d.m], d.m, d.workspace, p_spans[d.m], d.plan_limit, l.max_requests, d.cost
     FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs))
          AS d (key, m, workspace, plan_limit, cost),
-         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace,
+         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace, NULL,
                                 p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
 END;
 
@@ -2141,7 +2212,7 @@ BEGIN
         FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
              AS d (counter, workspace, plan_limit, holder, zone, anchor),
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
-             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
+             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace, NULL,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
 
     -- Lock.
@@ -3091,7 +3162,7 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- Triggers that check and tidy every edit of an override, however it is made.
 
--- Reports whether the schema's owner is loading a dump into overrides or resets. Those rows were
+-- Reports whether the schema's owner is loading a dump into overrides, blocks or resets. Those rows were
 -- checked when they were written, may have expired since, and come with their own
 -- history, so the triggers let them through unchanged. A dump is recognized by two
 -- settings that pg_dump puts at its top, and by the form of its statements.
@@ -3104,7 +3175,7 @@ BEGIN
     END IF;
     -- The triggers run as the owner, so current_user names the owner here.
     RETURN pg_has_role(session_user, current_user, 'MEMBER')
-       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|blocks|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
 END $$;
 
 -- Checks an override and brings it into its stored form. Sequential scans are off
@@ -3132,7 +3203,11 @@ BEGIN
             HINT    = 'The history refers to it. Leave that column as it is.';
     END IF;
 
-    SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
+    NEW.plan := pglimit.stored_name(NEW.plan);
+    IF NEW.plan IS NULL THEN
+        SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
+    END IF;
+    NEW.at_least := coalesce(NEW.at_least, false);
     v_policy   := pglimit.read_policy(NEW.policy);
     NEW.policy := v_policy.name;
     NEW.reason := pglimit.trimmed(NEW.reason);
@@ -3252,10 +3327,10 @@ LANGUAGE plpgsql AS $$
 DECLARE
     v_either pglimit.overrides := coalesce(p_new, p_old);
 BEGIN
-    INSERT INTO pglimit.override_history (change_id, action, override_id, key, workspace, policy,
-        old_max_requests, new_max_requests, old_expires_at, new_expires_at, old_reason, new_reason)
-    VALUES (pglimit.current_change(), p_action, v_either.id, v_either.key, v_either.workspace, v_either.policy,
-        p_old.max_requests, p_new.max_requests, p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
+    INSERT INTO pglimit.override_history (change_id, action, override_id, key, workspace, plan, policy,
+        old_max_requests, new_max_requests, old_at_least, new_at_least, old_expires_at, new_expires_at, old_reason, new_reason)
+    VALUES (pglimit.current_change(), p_action, v_either.id, v_either.key, v_either.workspace, v_either.plan, v_either.policy,
+        p_old.max_requests, p_new.max_requests, p_old.at_least, p_new.at_least, p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
 END $$;
 
 CREATE FUNCTION pglimit.record_override() RETURNS trigger
@@ -3266,7 +3341,7 @@ BEGIN
         RETURN NULL;
     ELSIF TG_OP = 'TRUNCATE' THEN
         PERFORM pglimit.record_step('delete', o, NULL) FROM pglimit.overrides o;
-    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.policy) THEN
+    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.plan, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.plan, NEW.policy) THEN
         PERFORM pglimit.record_step('delete', OLD, NULL);
         PERFORM pglimit.record_step('insert', NULL, NEW);
     ELSIF OLD IS DISTINCT FROM NEW THEN
@@ -3348,6 +3423,66 @@ COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to ov
 $file$; END $migration$;
 -- +goose StatementEnd
 
+-- blocks.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Blocks, which deny a key or a workspace under every policy.
+
+CREATE FUNCTION pglimit.record_block_step(p_action text, p_old pglimit.blocks, p_new pglimit.blocks) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_either pglimit.blocks := coalesce(p_new, p_old);
+BEGIN
+    INSERT INTO pglimit.override_history (change_id, action, key, workspace, old_expires_at, new_expires_at, old_reason, new_reason)
+    VALUES (pglimit.current_change(), p_action, v_either.key, v_either.workspace,
+            p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
+END $$;
+
+CREATE FUNCTION pglimit.record_block() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pglimit.is_restoring() THEN
+        RETURN NULL;
+    ELSIF TG_OP = 'TRUNCATE' THEN
+        PERFORM pglimit.record_block_step('delete', b, NULL) FROM pglimit.blocks b;
+    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace) IS DISTINCT FROM (NEW.key, NEW.workspace) THEN
+        PERFORM pglimit.record_block_step('delete', OLD, NULL);
+        PERFORM pglimit.record_block_step('insert', NULL, NEW);
+    ELSIF OLD IS DISTINCT FROM NEW THEN
+        PERFORM pglimit.record_block_step(lower(TG_OP COLLATE "C"), OLD, NEW);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER record AFTER INSERT OR UPDATE OR DELETE ON pglimit.blocks
+FOR EACH ROW EXECUTE FUNCTION pglimit.record_block();
+CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.blocks
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_block();
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- suspensions.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Suspensions, under which a policy counts without denying.
+
+CREATE FUNCTION pglimit.record_suspension() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO pglimit.override_history (change_id, action, policy, old_expires_at, new_expires_at)
+    VALUES (pglimit.current_change(), CASE WHEN NOT OLD.suspended THEN 'insert' WHEN NEW.suspended THEN 'update' ELSE 'delete' END,
+            OLD.name, OLD.suspended_until, NEW.suspended_until);
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER record AFTER UPDATE ON pglimit.policies
+FOR EACH ROW WHEN ((OLD.suspended, OLD.suspended_until) IS DISTINCT FROM (NEW.suspended, NEW.suspended_until))
+EXECUTE FUNCTION pglimit.record_suspension();
+$file$; END $migration$;
+-- +goose StatementEnd
+
 -- usage.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
@@ -3393,7 +3528,7 @@ FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pgli
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
 LEFT JOIN pglimit.policies p ON p.name = c.policy
-CROSS JOIN pglimit.limit_in_force(c.key, c.workspace, c.policy, (c.counter).plan_limit,
+CROSS JOIN pglimit.limit_in_force(c.key, c.workspace, (c.counter).plan, c.policy, (c.counter).plan_limit,
                                   coalesce(p.max_requests, (c.counter).max_requests), c.now) AS l
 LEFT JOIN LATERAL (
     SELECT b.counter FROM pglimit.live_counters b
@@ -3438,7 +3573,7 @@ CROSS JOIN (
 ) AS q
 CROSS JOIN pglimit.parse_meter(q.meter) AS m
 LEFT JOIN pglimit.policies p ON p.name = m.policy
-CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
+CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, NULL, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
 
 COMMENT ON VIEW   pglimit.quota_usage              IS 'One row for each subject and period in which a quota has admitted a request.';
 COMMENT ON COLUMN pglimit.quota_usage.key          IS 'The API key''s ID, or NULL where a whole workspace is counted together.';
@@ -3481,7 +3616,7 @@ BEGIN
     WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1;
 
     SELECT * INTO max_requests, source, override_id
-    FROM pglimit.limit_in_force(v_key, p_workspace, p.name, v_plan, p.max_requests, v_now);
+    FROM pglimit.limit_in_force(v_key, p_workspace, NULL, p.name, v_plan, p.max_requests, v_now);
 END $$;
 
 CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL)
@@ -3595,7 +3730,7 @@ BEGIN
     v_outranked := ARRAY(
         WITH members AS MATERIALIZED (SELECT c.key FROM pglimit.counters c WHERE c.workspace = p_change.workspace)
         SELECT DISTINCT m.key
-        FROM members m, pglimit.limit_in_force(m.key, NULL, p_change.policy, NULL, NULL, v_now) AS l
+        FROM members m, pglimit.limit_in_force(m.key, NULL, NULL, p_change.policy, NULL, NULL, v_now) AS l
         WHERE l.source = 'key override'
         ORDER BY 1 LIMIT 20);
     IF v_outranked <> '{}' THEN
@@ -4299,6 +4434,12 @@ BEGIN
     DROP VIEW pglimit.usage;
     DROP FUNCTION pglimit.counter_usage;
     DROP VIEW pglimit.live_counters;
+    DROP TRIGGER record ON pglimit.policies;
+    DROP FUNCTION pglimit.record_suspension;
+    DROP TRIGGER record_truncate ON pglimit.blocks;
+    DROP TRIGGER record ON pglimit.blocks;
+    DROP FUNCTION pglimit.record_block;
+    DROP FUNCTION pglimit.record_block_step;
     DROP FUNCTION pglimit.undo;
     DROP FUNCTION pglimit.undo_step;
     DROP TRIGGER record_truncate ON pglimit.overrides;
@@ -4454,7 +4595,10 @@ BEGIN
     DROP FUNCTION pglimit.parse_meter;
     DROP TYPE pglimit.receipt;
     DROP TYPE pglimit.terms;
+    DROP FUNCTION pglimit.is_suspended;
+    DROP FUNCTION pglimit.block_in_force;
     DROP FUNCTION pglimit.limit_in_force;
+    DROP FUNCTION pglimit.highest_entry;
     DROP TRIGGER check_policy ON pglimit.policies;
     DROP FUNCTION pglimit.check_policy;
     DROP FUNCTION pglimit.show_policy;
@@ -4472,18 +4616,50 @@ BEGIN
 -- current functions, views and triggers are dropped and before the released ones are created.
 -- A limit that the released columns cannot hold becomes the highest that they can.
 
+-- The released schema has no place for these. Without them callers would get other limits, or be let in.
+DO $$
+DECLARE
+    v_now  timestamptz := pglimit.clock();
+    v_lost text        := concat_ws(', ',
+        (SELECT 'the limits of plans (overrides.plan)' FROM pglimit.overrides
+         WHERE plan IS NOT NULL AND coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'raised limits (overrides.at_least)' FROM pglimit.overrides WHERE at_least AND coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'blocks (pglimit.blocks)' FROM pglimit.blocks WHERE coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'the end of a suspension (policies.suspended_until)' FROM pglimit.policies WHERE suspended AND suspended_until > v_now LIMIT 1));
+BEGIN
+    IF v_lost <> '' THEN
+        RAISE 'going down would lose %. Save them, remove them, and go down again', v_lost;
+    END IF;
+END $$;
+DROP TABLE pglimit.blocks;
+DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
+DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
+UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;
+
 ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history
-    DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    ALTER COLUMN override_id SET NOT NULL,
+    ALTER COLUMN policy SET NOT NULL,
     ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,
     ALTER COLUMN new_max_requests TYPE integer USING CASE WHEN new_max_requests > 2147483647 THEN 2147483647 ELSE new_max_requests END;
+COMMENT ON TABLE  pglimit.override_history             IS 'Every change to an override. A move to another key, workspace or policy is a delete and an insert.';
+COMMENT ON COLUMN pglimit.override_history.override_id IS 'The id in overrides.';
+COMMENT ON COLUMN pglimit.override_history.key         IS 'The override''s key, or NULL for a workspace''s.';
+COMMENT ON COLUMN pglimit.override_history.workspace   IS 'The override''s workspace, or NULL for a key''s.';
+COMMENT ON COLUMN pglimit.override_history.policy      IS 'The override''s policy.';
 
 ALTER TABLE pglimit.overrides
+    DROP CONSTRAINT overrides_one_subject,
     DROP COLUMN plan, DROP COLUMN at_least,
+    ADD CONSTRAINT overrides_one_subject CHECK (num_nonnulls(key, workspace) = 1),
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
     RESET (vacuum_truncate);
+COMMENT ON TABLE  pglimit.overrides           IS 'Limits for one key or one workspace. A committed edit holds everywhere within a second.';
+COMMENT ON COLUMN pglimit.overrides.key       IS 'The API key''s ID, never its secret. Leave it out for a workspace.';
+COMMENT ON COLUMN pglimit.overrides.workspace IS 'The workspace, each of whose keys gets this limit. Leave it out for a key.';
 
 DROP TABLE pglimit.declarations;
 
@@ -4520,7 +4696,7 @@ DROP TABLE pglimit.counter_versions;
 DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
 UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
 ALTER TABLE pglimit.counters
-    DROP COLUMN revision, DROP COLUMN generation,
+    DROP COLUMN revision, DROP COLUMN generation, DROP COLUMN plan,
     DROP COLUMN credit, DROP COLUMN refilled_at, DROP COLUMN token_parts, DROP COLUMN capacity,
     ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),

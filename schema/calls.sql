@@ -82,7 +82,7 @@ BEGIN ATOMIC
     SELECT d.key, p_meters[d.m], d.m, d.workspace, p_spans[d.m], d.plan_limit, l.max_requests, d.cost
     FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs))
          AS d (key, m, workspace, plan_limit, cost),
-         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace,
+         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace, NULL,
                                 p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
 END;
 

@@ -51,7 +51,7 @@ RETURN pglimit.micros(statement_timestamp());
 CREATE FUNCTION pglimit.blank_counter(p_key text, p_meter text, p_span interval) RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(p_key, p_meter, pglimit.padding(), NULL, p_span, NULL, 0, timestamptz 'epoch', timestamptz 'epoch', 0,
-           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL)::pglimit.counters;
+           NULL, NULL, 0, pglimit.new_generation(), NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 CREATE FUNCTION pglimit.cleared(c pglimit.counters) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
@@ -71,7 +71,7 @@ CREATE FUNCTION pglimit.with_state(
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
 
 -- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
 CREATE FUNCTION pglimit.highest_count() RETURNS bigint

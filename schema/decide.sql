@@ -65,7 +65,7 @@ BEGIN
         FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
              AS d (counter, workspace, plan_limit, holder, zone, anchor),
              LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
-             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace,
+             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace, NULL,
                                     p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
 
     -- Lock.

@@ -43,6 +43,8 @@ var sources = []string{
 	"input.sql",
 	"override_checks.sql",
 	"override_history.sql",
+	"blocks.sql",
+	"suspensions.sql",
 	"usage.sql",
 	"quota_usage.sql",
 	"limits.sql",

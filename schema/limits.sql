@@ -24,7 +24,7 @@ BEGIN
     WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1;
 
     SELECT * INTO max_requests, source, override_id
-    FROM pglimit.limit_in_force(v_key, p_workspace, p.name, v_plan, p.max_requests, v_now);
+    FROM pglimit.limit_in_force(v_key, p_workspace, NULL, p.name, v_plan, p.max_requests, v_now);
 END $$;
 
 CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL)
@@ -138,7 +138,7 @@ BEGIN
     v_outranked := ARRAY(
         WITH members AS MATERIALIZED (SELECT c.key FROM pglimit.counters c WHERE c.workspace = p_change.workspace)
         SELECT DISTINCT m.key
-        FROM members m, pglimit.limit_in_force(m.key, NULL, p_change.policy, NULL, NULL, v_now) AS l
+        FROM members m, pglimit.limit_in_force(m.key, NULL, NULL, p_change.policy, NULL, NULL, v_now) AS l
         WHERE l.source = 'key override'
         ORDER BY 1 LIMIT 20);
     IF v_outranked <> '{}' THEN

@@ -1,6 +1,6 @@
 -- Triggers that check and tidy every edit of an override, however it is made.
 
--- Reports whether the schema's owner is loading a dump into overrides or resets. Those rows were
+-- Reports whether the schema's owner is loading a dump into overrides, blocks or resets. Those rows were
 -- checked when they were written, may have expired since, and come with their own
 -- history, so the triggers let them through unchanged. A dump is recognized by two
 -- settings that pg_dump puts at its top, and by the form of its statements.
@@ -13,7 +13,7 @@ BEGIN
     END IF;
     -- The triggers run as the owner, so current_user names the owner here.
     RETURN pg_has_role(session_user, current_user, 'MEMBER')
-       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
+       AND current_query() ~ '(COPY|INSERT INTO) "?pglimit"?\."?(overrides|blocks|resets)"? (\("?id"?,|OVERRIDING|VALUES)';
 END $$;
 
 -- Checks an override and brings it into its stored form. Sequential scans are off
@@ -41,7 +41,11 @@ BEGIN
             HINT    = 'The history refers to it. Leave that column as it is.';
     END IF;
 
-    SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
+    NEW.plan := pglimit.stored_name(NEW.plan);
+    IF NEW.plan IS NULL THEN
+        SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
+    END IF;
+    NEW.at_least := coalesce(NEW.at_least, false);
     v_policy   := pglimit.read_policy(NEW.policy);
     NEW.policy := v_policy.name;
     NEW.reason := pglimit.trimmed(NEW.reason);

@@ -19,10 +19,10 @@ LANGUAGE plpgsql AS $$
 DECLARE
     v_either pglimit.overrides := coalesce(p_new, p_old);
 BEGIN
-    INSERT INTO pglimit.override_history (change_id, action, override_id, key, workspace, policy,
-        old_max_requests, new_max_requests, old_expires_at, new_expires_at, old_reason, new_reason)
-    VALUES (pglimit.current_change(), p_action, v_either.id, v_either.key, v_either.workspace, v_either.policy,
-        p_old.max_requests, p_new.max_requests, p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
+    INSERT INTO pglimit.override_history (change_id, action, override_id, key, workspace, plan, policy,
+        old_max_requests, new_max_requests, old_at_least, new_at_least, old_expires_at, new_expires_at, old_reason, new_reason)
+    VALUES (pglimit.current_change(), p_action, v_either.id, v_either.key, v_either.workspace, v_either.plan, v_either.policy,
+        p_old.max_requests, p_new.max_requests, p_old.at_least, p_new.at_least, p_old.expires_at, p_new.expires_at, p_old.reason, p_new.reason);
 END $$;
 
 CREATE FUNCTION pglimit.record_override() RETURNS trigger
@@ -33,7 +33,7 @@ BEGIN
         RETURN NULL;
     ELSIF TG_OP = 'TRUNCATE' THEN
         PERFORM pglimit.record_step('delete', o, NULL) FROM pglimit.overrides o;
-    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.policy) THEN
+    ELSIF TG_OP = 'UPDATE' AND (OLD.key, OLD.workspace, OLD.plan, OLD.policy) IS DISTINCT FROM (NEW.key, NEW.workspace, NEW.plan, NEW.policy) THEN
         PERFORM pglimit.record_step('delete', OLD, NULL);
         PERFORM pglimit.record_step('insert', NULL, NEW);
     ELSIF OLD IS DISTINCT FROM NEW THEN

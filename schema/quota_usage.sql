@@ -14,7 +14,7 @@ CROSS JOIN (
 ) AS q
 CROSS JOIN pglimit.parse_meter(q.meter) AS m
 LEFT JOIN pglimit.policies p ON p.name = m.policy
-CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
+CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, NULL, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
 
 COMMENT ON VIEW   pglimit.quota_usage              IS 'One row for each subject and period in which a quota has admitted a request.';
 COMMENT ON COLUMN pglimit.quota_usage.key          IS 'The API key''s ID, or NULL where a whole workspace is counted together.';

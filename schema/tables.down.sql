@@ -2,18 +2,50 @@
 -- current functions, views and triggers are dropped and before the released ones are created.
 -- A limit that the released columns cannot hold becomes the highest that they can.
 
+-- The released schema has no place for these. Without them callers would get other limits, or be let in.
+DO $$
+DECLARE
+    v_now  timestamptz := pglimit.clock();
+    v_lost text        := concat_ws(', ',
+        (SELECT 'the limits of plans (overrides.plan)' FROM pglimit.overrides
+         WHERE plan IS NOT NULL AND coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'raised limits (overrides.at_least)' FROM pglimit.overrides WHERE at_least AND coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'blocks (pglimit.blocks)' FROM pglimit.blocks WHERE coalesce(expires_at > v_now, true) LIMIT 1),
+        (SELECT 'the end of a suspension (policies.suspended_until)' FROM pglimit.policies WHERE suspended AND suspended_until > v_now LIMIT 1));
+BEGIN
+    IF v_lost <> '' THEN
+        RAISE 'going down would lose %. Save them, remove them, and go down again', v_lost;
+    END IF;
+END $$;
+DROP TABLE pglimit.blocks;
+DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
+DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
+UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;
+
 ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history
-    DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    ALTER COLUMN override_id SET NOT NULL,
+    ALTER COLUMN policy SET NOT NULL,
     ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,
     ALTER COLUMN new_max_requests TYPE integer USING CASE WHEN new_max_requests > 2147483647 THEN 2147483647 ELSE new_max_requests END;
+COMMENT ON TABLE  pglimit.override_history             IS 'Every change to an override. A move to another key, workspace or policy is a delete and an insert.';
+COMMENT ON COLUMN pglimit.override_history.override_id IS 'The id in overrides.';
+COMMENT ON COLUMN pglimit.override_history.key         IS 'The override''s key, or NULL for a workspace''s.';
+COMMENT ON COLUMN pglimit.override_history.workspace   IS 'The override''s workspace, or NULL for a key''s.';
+COMMENT ON COLUMN pglimit.override_history.policy      IS 'The override''s policy.';
 
 ALTER TABLE pglimit.overrides
+    DROP CONSTRAINT overrides_one_subject,
     DROP COLUMN plan, DROP COLUMN at_least,
+    ADD CONSTRAINT overrides_one_subject CHECK (num_nonnulls(key, workspace) = 1),
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),
     RESET (vacuum_truncate);
+COMMENT ON TABLE  pglimit.overrides           IS 'Limits for one key or one workspace. A committed edit holds everywhere within a second.';
+COMMENT ON COLUMN pglimit.overrides.key       IS 'The API key''s ID, never its secret. Leave it out for a workspace.';
+COMMENT ON COLUMN pglimit.overrides.workspace IS 'The workspace, each of whose keys gets this limit. Leave it out for a key.';
 
 DROP TABLE pglimit.declarations;
 
@@ -50,7 +82,7 @@ DROP TABLE pglimit.counter_versions;
 DELETE FROM pglimit.counters WHERE split_part(meter, '/', 3) NOT IN ('fixed', 'rolling') OR newest_at = 'epoch';
 UPDATE pglimit.counters SET span = split_part(meter, '/', 4)::integer * interval '1 second' WHERE slots IS NULL;
 ALTER TABLE pglimit.counters
-    DROP COLUMN revision, DROP COLUMN generation,
+    DROP COLUMN revision, DROP COLUMN generation, DROP COLUMN plan,
     DROP COLUMN credit, DROP COLUMN refilled_at, DROP COLUMN token_parts, DROP COLUMN capacity,
     ALTER COLUMN plan_limit   TYPE integer USING CASE WHEN plan_limit > 2147483647 THEN 2147483647 ELSE plan_limit END,
     ALTER COLUMN max_requests TYPE integer USING least(max_requests, 2147483647),

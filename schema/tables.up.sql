@@ -12,6 +12,7 @@ ALTER TABLE pglimit.counters
     ADD COLUMN refilled_at bigint,
     ADD COLUMN token_parts bigint,
     ADD COLUMN capacity    bigint,
+    ADD COLUMN plan        text COLLATE "C",
     -- Truncation would lock the table against every decision. Short-lived keys need an early, quick vacuum.
     SET (vacuum_truncate = off, autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 1000);
 
@@ -27,6 +28,7 @@ COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of t
 COMMENT ON COLUMN pglimit.counters.refilled_at  IS 'Token bucket: newest_at in microseconds.';
 COMMENT ON COLUMN pglimit.counters.token_parts  IS 'Token bucket: the parts of one token, which are the window''s microseconds.';
 COMMENT ON COLUMN pglimit.counters.capacity     IS 'Token bucket: the capacity that was in force for the last request.';
+COMMENT ON COLUMN pglimit.counters.plan         IS 'The plan that the last admitted request named.';
 COMMENT ON COLUMN pglimit.counters.generation   IS 'Changes when the counter is cleared or its times are moved, so that older reservations get no refund from it.';
 
 CREATE TABLE pglimit.counter_versions (
@@ -56,6 +58,7 @@ CREATE TABLE pglimit.quota_periods (
     max_requests bigint           NOT NULL,
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
+    plan         text COLLATE "C",
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
@@ -96,7 +99,7 @@ ALTER TABLE pglimit.policies
     ADD COLUMN suspended_until timestamptz,
     SET (vacuum_truncate = off);
 
-COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" can be edited.';
+COMMENT ON TABLE  pglimit.policies                 IS 'The limits that the code declares, as the newest instance that uses each has it. Only "suspended" and "suspended_until" can be edited.';
 COMMENT ON COLUMN pglimit.policies.algorithm       IS 'fixed: the window opens on the first request. rolling: any span of that length counts. token_bucket: refills evenly. concurrent: limits work in progress. quota: counts by the calendar, and keeps the totals.';
 COMMENT ON COLUMN pglimit.policies.window_seconds  IS 'The length of the window, or NULL for a quota.';
 COMMENT ON COLUMN pglimit.policies.capacity        IS 'What a token bucket holds, or NULL if that is its limit.';
@@ -104,7 +107,7 @@ COMMENT ON COLUMN pglimit.policies.lockout_seconds IS 'How long a caller who has
 COMMENT ON COLUMN pglimit.policies.period          IS 'A quota''s period: day, week or month.';
 COMMENT ON COLUMN pglimit.policies.unit            IS 'What the limit counts, or NULL for requests.';
 COMMENT ON COLUMN pglimit.policies.conflicts_with  IS 'Another definition of this name that has been in use beside this one for 15 minutes.';
-COMMENT ON COLUMN pglimit.policies.suspended_until IS 'Reserved for suspensions that expire.';
+COMMENT ON COLUMN pglimit.policies.suspended_until IS 'When the suspension ends by itself, or NULL if it lasts until it is lifted.';
 
 CREATE TABLE pglimit.declarations (
     name          text COLLATE "C" NOT NULL,
@@ -117,29 +120,61 @@ CREATE TABLE pglimit.declarations (
 COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
 COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
 
--- Overrides and their history.
+-- Overrides, blocks and their history.
 ALTER TABLE pglimit.overrides
     ALTER COLUMN max_requests TYPE bigint,
     ADD COLUMN plan     text COLLATE "C",
-    ADD COLUMN at_least boolean,
-    ADD CONSTRAINT overrides_reserved_columns CHECK (plan IS NULL AND at_least IS NOT TRUE),
+    ADD COLUMN at_least boolean NOT NULL DEFAULT false,
+    DROP CONSTRAINT overrides_one_subject,
+    ADD CONSTRAINT overrides_one_subject CHECK (num_nonnulls(key, workspace, plan) = 1),
     SET (vacuum_truncate = off);
-COMMENT ON COLUMN pglimit.overrides.plan     IS 'Reserved for plans. Leave it out.';
-COMMENT ON COLUMN pglimit.overrides.at_least IS 'Reserved for overrides that only raise a limit. Leave it out.';
+CREATE UNIQUE INDEX overrides_of_plan ON pglimit.overrides (plan, policy, (expires_at IS NULL)) WHERE plan IS NOT NULL;
+COMMENT ON TABLE  pglimit.overrides           IS 'Limits for one key, one workspace or one plan. A committed edit holds everywhere within a second.';
+COMMENT ON COLUMN pglimit.overrides.key       IS 'The API key''s ID, never its secret. Give one of key, workspace and plan.';
+COMMENT ON COLUMN pglimit.overrides.workspace IS 'The workspace, each of whose keys gets this limit.';
+COMMENT ON COLUMN pglimit.overrides.plan      IS 'The plan, as the application names it. Each caller on it gets this limit.';
+COMMENT ON COLUMN pglimit.overrides.at_least  IS 'If true, a caller whose limit would otherwise be higher keeps that.';
+
+CREATE TABLE pglimit.blocks (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    key        text COLLATE "C",
+    workspace  text COLLATE "C",
+    expires_at timestamptz,
+    reason     text,
+    CONSTRAINT blocks_one_subject CHECK (num_nonnulls(key, workspace) = 1)
+) WITH (vacuum_truncate = off);
+CREATE UNIQUE INDEX blocks_of_key       ON pglimit.blocks (key)       WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX blocks_of_workspace ON pglimit.blocks (workspace) WHERE workspace IS NOT NULL;
+COMMENT ON TABLE  pglimit.blocks            IS 'Keys and workspaces that are denied under every policy. Edit it with pglimit.block and pglimit.unblock.';
+COMMENT ON COLUMN pglimit.blocks.id         IS 'Filled in for you.';
+COMMENT ON COLUMN pglimit.blocks.key        IS 'The API key''s ID, or NULL for a workspace.';
+COMMENT ON COLUMN pglimit.blocks.workspace  IS 'The workspace, all of whose keys are blocked, or NULL for a key.';
+COMMENT ON COLUMN pglimit.blocks.expires_at IS 'When the block ends by itself, or NULL if it lasts until it is lifted.';
+COMMENT ON COLUMN pglimit.blocks.reason     IS 'Why, for whoever looks next. The caller is not told.';
 
 ALTER TABLE pglimit.override_history
     ALTER COLUMN old_max_requests TYPE bigint,
     ALTER COLUMN new_max_requests TYPE bigint,
+    ALTER COLUMN override_id DROP NOT NULL,
+    ALTER COLUMN policy DROP NOT NULL,
     ADD COLUMN plan         text COLLATE "C",
     ADD COLUMN old_at_least boolean,
-    ADD COLUMN new_at_least boolean;
-COMMENT ON COLUMN pglimit.override_history.plan         IS 'Reserved for plans.';
-COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'Reserved for overrides that only raise a limit.';
-COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'Reserved for overrides that only raise a limit.';
+    ADD COLUMN new_at_least boolean,
+    ADD COLUMN kind         text GENERATED ALWAYS AS (
+        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED;
+COMMENT ON TABLE  pglimit.override_history              IS 'Every change to an override, a block or a suspension. A move to another subject or policy is a delete and an insert.';
+COMMENT ON COLUMN pglimit.override_history.override_id  IS 'The id in overrides, or NULL for a block or a suspension.';
+COMMENT ON COLUMN pglimit.override_history.key          IS 'The key, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.workspace    IS 'The workspace, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.policy       IS 'The policy, or NULL for a block.';
+COMMENT ON COLUMN pglimit.override_history.plan         IS 'The plan, if the change was for one.';
+COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override only raised a limit before.';
+COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
+COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
 
 ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
 UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
 CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
-COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides or reset usage.';
+COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides, blocks or suspensions, or reset usage.';
 COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';

@@ -40,7 +40,7 @@ FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pgli
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
 LEFT JOIN pglimit.policies p ON p.name = c.policy
-CROSS JOIN pglimit.limit_in_force(c.key, c.workspace, c.policy, (c.counter).plan_limit,
+CROSS JOIN pglimit.limit_in_force(c.key, c.workspace, (c.counter).plan, c.policy, (c.counter).plan_limit,
                                   coalesce(p.max_requests, (c.counter).max_requests), c.now) AS l
 LEFT JOIN LATERAL (
     SELECT b.counter FROM pglimit.live_counters b
