@@ -18,7 +18,7 @@ import (
 // A scenario is one table of the report.
 type scenario struct {
 	name, title, note string
-	metrics           []metric
+	layout            layout
 	races             func(*bench) []race
 }
 
@@ -26,7 +26,6 @@ type scenario struct {
 type race struct {
 	name     string
 	entrants []entrant
-	targets  []target
 
 	// prepare, if set, builds what is too slow to build for each round.
 	prepare func(context.Context) error
@@ -90,7 +89,7 @@ func (b *bench) describe(ctx context.Context) (setup, error) {
 }
 
 func (b *bench) runScenario(ctx context.Context, s scenario) (table, error) {
-	t := table{Scenario: s.name, Title: s.title, Note: s.note, Metrics: s.metrics}
+	t := table{Scenario: s.name, Title: s.title, Note: s.note, layout: s.layout}
 	for _, r := range s.races(b) {
 		r.entrants = slices.DeleteFunc(r.entrants, func(e entrant) bool {
 			return e.contender != "" && !b.contenders.has(e.contender)
@@ -111,7 +110,7 @@ func (b *bench) runScenario(ctx context.Context, s scenario) (table, error) {
 
 // runRace starts each round with another entrant, so that none always follows the same one.
 func (b *bench) runRace(ctx context.Context, r race) (row, error) {
-	out := row{Name: r.name, Targets: r.targets, Series: make([]series, len(r.entrants))}
+	out := row{Name: r.name, Series: make([]series, len(r.entrants))}
 	if err := b.settle(ctx); err != nil {
 		return out, err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -37,7 +38,7 @@ func TestEveryScenarioFillsItsTable(t *testing.T) {
 	b := startTestBench(t)
 	for _, s := range scenarios {
 		t.Run(s.name, func(t *testing.T) {
-			if s.name == costScenario.name && runtime.GOOS != "linux" {
+			if slices.Contains(s.layout.Metrics, dbCPU) && runtime.GOOS != "linux" {
 				t.Skip("the database's CPU time is read from Linux's /proc")
 			}
 			r, err := b.runRace(t.Context(), s.races(b)[0])
@@ -45,15 +46,15 @@ func TestEveryScenarioFillsItsTable(t *testing.T) {
 				t.Fatal(err)
 			}
 			for _, series := range r.Series {
-				for _, m := range s.metrics {
-					if v, ok := series.spread(m); !ok || v.median < 0 {
+				for _, m := range s.layout.Metrics {
+					if v, ok := series.Rounds[0][m]; !ok || v < 0 {
 						t.Errorf("%s has no %s: %v", series.Name, m, series.Rounds)
 					}
 				}
 			}
-			for _, target := range r.Targets {
-				if _, ok := r.measured(target); !ok {
-					t.Errorf("no figure for the target %+v", target)
+			for _, q := range s.layout.Ratios {
+				if !slices.ContainsFunc(r.Series, func(of series) bool { _, ok := r.ratio(of, q); return ok }) {
+					t.Errorf("no figure for %s", q.Heading)
 				}
 			}
 		})
@@ -62,7 +63,7 @@ func TestEveryScenarioFillsItsTable(t *testing.T) {
 
 func TestPrefilledRollingCountersUseAllTheirSlots(t *testing.T) {
 	b := startTestBench(t)
-	if err := b.fill(t.Context(), rolling, usualTrial(1, keyspace{size: 100}).under(rolling)); err != nil {
+	if err := b.fill(t.Context(), library, usualTrial(1, keyspace{size: 100}).under(rollingWindow)); err != nil {
 		t.Fatal(err)
 	}
 	var keys []string
@@ -71,8 +72,32 @@ func TestPrefilledRollingCountersUseAllTheirSlots(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if len(keys) != 100 || keys[99] != string(appendKey(nil, 99)) {
+	if len(keys) != 100 || keys[99] != subjectOf(99).key {
 		t.Errorf("the keys with a request in each slot are %v, want all 100", keys)
+	}
+}
+
+func TestRequestsHaveAWorkspaceAndMeetOverrides(t *testing.T) {
+	b := startTestBench(t)
+	load := usualTrial(256, evenKeys).under(fixedWindow, workspaceWindow)
+	_, err := b.withInstances(t.Context(), library, load, func(in []instance) (sample, error) {
+		return nil, eachKey(t.Context(), in[0], load.keys.size)
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var got map[string]int
+	err = b.db.pool.QueryRow(t.Context(), `SELECT jsonb_object_agg(kind, n) FROM (
+		SELECT concat_ws(', ', u.policy, u.source, CASE WHEN o.expires_at IS NOT NULL THEN 'temporary' END), count(*)
+		FROM pglimit.usage u LEFT JOIN pglimit.overrides o ON o.id = u.override_id
+		WHERE u.used = CASE WHEN u.key IS NULL THEN 11 ELSE 2 END GROUP BY 1) AS kinds (kind, n)`).Scan(&got)
+	want := map[string]int{
+		"default, policy": 8500, "default, key override": 400, "default, key override, temporary": 100,
+		"default, workspace override": 800, "default, workspace override, temporary": 200,
+		"workspace, policy": 900, "workspace, workspace override": 80, "workspace, workspace override, temporary": 20,
+	}
+	if err != nil || !maps.Equal(got, want) {
+		t.Errorf("the limits come from %v, with the error %v, want %v", got, err, want)
 	}
 }
 
@@ -81,10 +106,9 @@ func TestARoundFailsOnAWrongDecision(t *testing.T) {
 
 	t.Run("denied", func(t *testing.T) {
 		tight := usualTrial(1, oneKey)
-		tight.policies = slices.Clone(tight.policies)
 		tight.policies[0].Limit = 1
 		for _, contender := range contenderNames {
-			_, err := b.runTrial(t.Context(), contender, tight.under(contender))
+			_, err := b.runTrial(t.Context(), contender, tight)
 			if err == nil || !strings.Contains(err.Error(), "allowed is false") {
 				t.Errorf("%s: got %v, want a wrong answer", contender, err)
 			}
@@ -98,11 +122,12 @@ func TestARoundFailsOnAWrongDecision(t *testing.T) {
 		defer slog.SetDefault(slog.Default())
 		slog.SetDefault(slog.New(slog.DiscardHandler))
 		load := usualTrial(1, oneKey)
-		_, err := b.withInstances(t.Context(), fixed, load, func(in []instance) (sample, error) {
+		_, err := b.withInstances(t.Context(), library, load, func(in []instance) (sample, error) {
 			if err := b.postgres.Freeze(); err != nil {
 				return nil, err
 			}
-			s, err := window{duration: time.Minute}.closedLoop(t.Context(), 1, load.call(in))
+			b.duration = time.Minute
+			s, err := b.measure(t.Context(), load, in)
 			return s, errors.Join(err, b.postgres.Thaw())
 		})
 		if !errors.Is(err, errDegraded) {
@@ -136,21 +161,21 @@ func TestSavedResultsGiveTheSameTablesAndAChart(t *testing.T) {
 	}
 }
 
-func TestTargetsCompareMediansWithTheFasterPeer(t *testing.T) {
-	r := row{
-		Series: []series{
-			{fixed, []sample{{rate: 900}, {rate: 100}, {rate: 300}}},
-			{ulule, []sample{{rate: 100}}},
-			{redisRate, []sample{{rate: 150}, {rate: 250}}},
-		},
-		Targets: []target{faster(fixed, 2, ulule, redisRate), faster(fixed, 3, ulule), faster(fixed, 1, ulule, pipelined)},
-	}
-	want := [][]string{
-		{"pglimit ÷ ulule or redis_rate, the faster", "1.50×", "≥ 2.00×", "**no**"},
-		{"pglimit ÷ ulule", "3.00×", "≥ 3.00×", "yes"},
-	}
-	if got := r.verdicts(); !slices.EqualFunc(got, want, slices.Equal) {
-		t.Errorf("got %q, want %q", got, want)
+func TestTablesCompareMediansWithTheFasterPeer(t *testing.T) {
+	ours := series{library, []sample{{rate: 900}, {rate: 100}, {rate: 300}}}
+	plain, piped := series{ulule, []sample{{rate: 100}}}, series{pipelined, []sample{{rate: 150}, {rate: 250}}}
+	got := table{
+		layout: layout{Metrics: []metric{rate}, Ratios: overRedis, Wide: true},
+		Rows:   []row{{"all", []series{ours, plain, piped}}, {"one peer", []series{ours, piped}}},
+	}.markdown()
+	want := `
+| Load | pglimit ÷ the faster ulule | pglimit | ulule | ulule-pipelined |
+|---|--:|--:|--:|--:|
+| all | 1.50 | 300 (100–900) | 100 (100–100) | 200 (150–250) |
+| one peer |  | 300 (100–900) |  | 200 (150–250) |
+`
+	if !strings.HasSuffix(got, want) {
+		t.Errorf("got:%s\nwant:%s", got, want)
 	}
 }
 

@@ -23,8 +23,7 @@ const (
 
 // Blue, grey and orange stay apart for colour-blind readers, and each bar is named.
 var barStyles = map[string]struct{ label, colour string }{
-	fixed:     {"pglimit, fixed window", "#1f5fa8"},
-	rolling:   {"pglimit, rolling window", "#78a9dd"},
+	library:   {"pglimit, exact", "#1f5fa8"},
 	upsert:    {"One upsert a request", "#9aa3ad"},
 	ulule:     {"Redis: ulule/limiter", "#eeb27e"},
 	redisRate: {"Redis: redis_rate", "#eeb27e"},
@@ -58,7 +57,7 @@ func drawPanel(r row) string {
 	var best, scale float64
 	spreads := make([]spread, len(r.Series))
 	for i, s := range r.Series {
-		spreads[i], _ = s.spread(rate)
+		spreads[i] = s.spread(rate)
 		best, scale = max(best, spreads[i].median), max(scale, spreads[i].high)
 	}
 	x := func(v float64) float64 { return barsLeft + barsWidth*v/scale }

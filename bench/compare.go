@@ -2,136 +2,73 @@ package main
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-var rateAndLatency = []metric{rate, p50, p99}
+var (
+	rateAndLatency = []metric{rate, p50, p99}
+
+	besideRedis = []string{library, ulule, pipelined}
+	overRedis   = []ratio{{"pglimit ÷ the faster ulule", rate, []string{ulule, pipelined}}}
+)
+
+// compare is a race of the contenders under one trial.
+func compare(round roundFunc, t trial, contenders ...string) race {
+	return race{name: t.String(), entrants: entrants(round, t, contenders...)}
+}
 
 var mainScenario = scenario{
 	name:  "main",
-	title: "Admitted decisions",
-	note: "Each caller waits for its answer before it asks again, and every key already has its counter. " +
-		"Rolling counters are prefilled in SQL with a request in each of their 60 slots.",
-	metrics: rateAndLatency,
-	races: func(b *bench) (races []race) {
-		for _, r := range []struct {
-			trial
-			redis, pipelined, upsert float64
-		}{
-			{usualTrial(1, evenKeys), 0.6, 0, 2},
-			{usualTrial(32, evenKeys), 1, 0, 5},
-			{usualTrial(256, evenKeys), 2, 1, 10},
-			{usualTrial(256, hotKeys), 3, 0, 15},
-			{usualTrial(256, oneKey), 10, 0, 200},
-		} {
-			races = append(races, race{
-				name:     r.String(),
-				entrants: entrants(b.runTrial, r.trial, contenderNames...),
-				targets: []target{
-					faster(fixed, r.redis, ulule, redisRate),
-					faster(fixed, r.pipelined, pipelined),
-					faster(fixed, r.upsert, upsert),
-					faster(rolling, 0.75, fixed),
-				},
-			})
+	title: "Exact decisions",
+	note: "Admitted requests a second. With a key's and a workspace's policy, pglimit decides both at once and the peers make two calls in turn. " +
+		"The peers count fixed windows in the rolling row too. Instances are limiters in one process, each with its own connections.",
+	layout: layout{Metrics: rateAndLatency, Ratios: overRedis, Wide: true},
+	races: func(b *bench) []race {
+		everyone := slices.Concat(besideRedis, []string{redisRate, upsert})
+		return []race{
+			compare(b.runTrial, usualTrial(1, evenKeys), everyone...),
+			compare(b.runTrial, usualTrial(32, evenKeys), everyone...),
+			compare(b.runTrial, usualTrial(256, evenKeys), everyone...),
+			compare(b.runTrial, usualTrial(256, evenKeys).under(rollingWindow), besideRedis...),
+			compare(b.runTrial, usualTrial(256, evenKeys).under(fixedWindow, workspaceWindow), besideRedis...),
+			compare(b.runTrial, usualTrial(256, hotKeys).among(4), besideRedis...),
+			compare(b.runTrial, usualTrial(256, oneKey), everyone...),
 		}
-		return races
-	},
-}
-
-var policiesScenario = scenario{
-	name:    "policies",
-	title:   "Two policies a request",
-	note:    "Each key has a limit a minute and a limit an hour. pglimit decides both at once; the peers make two calls in turn.",
-	metrics: rateAndLatency,
-	races: func(b *bench) (races []race) {
-		for _, callers := range []int{1, 32, 256} {
-			t := usualTrial(callers, evenKeys)
-			t.policies = []pglimit.Policy{roomy("minute", time.Minute), roomy("hour", time.Hour)}
-			races = append(races, race{
-				name:     t.String(),
-				entrants: entrants(b.runTrial, t, fixed, ulule, redisRate, pipelined),
-				targets:  []target{faster(fixed, 1, ulule, redisRate), ratio(fixed, pipelined)},
-			})
-		}
-		return races
-	},
-}
-
-var instancesScenario = scenario{
-	name:    "instances",
-	title:   "Four instances sharing hot keys",
-	note:    "The callers are split among four limiters in one process, each with its own connections.",
-	metrics: rateAndLatency,
-	races: func(b *bench) (races []race) {
-		for _, keys := range []keyspace{hotKeys, oneKey} {
-			t := usualTrial(256, keys)
-			t.instances = 4
-			races = append(races, race{
-				name:     t.String(),
-				entrants: entrants(b.runTrial, t, fixed, ulule, redisRate, pipelined),
-				targets:  []target{ratio(fixed, ulule, redisRate), ratio(fixed, pipelined)},
-			})
-		}
-		return races
 	},
 }
 
 var distanceScenario = scenario{
 	name:  "rtt",
 	title: "1 ms added to the round trip",
-	note: "Every write to PostgreSQL or Redis is delivered a millisecond late, by a delay line in this process. " +
-		"AutoPipeline runs in full duplex, as its documentation advises for such a link.",
-	metrics: []metric{rate, p50, p99, addedDelay},
-	races: func(b *bench) (races []race) {
+	note: "Exact decisions a second. Every write to PostgreSQL or Redis is delivered a millisecond late, by a delay line in this process. " +
+		"`AutoPipeline` runs in full duplex, as its documentation advises for such a link.",
+	layout: layout{Metrics: rateAndLatency, Ratios: overRedis, Wide: true},
+	races: func(b *bench) []race {
 		round := func(ctx context.Context, contender string, t trial) (sample, error) {
 			line := newDelayLine(time.Millisecond)
+			defer line.close()
 			t.dial, t.distant = dialThrough(line.write), true
-			s, err := b.runTrial(ctx, contender, t)
-			if delay := line.close(); err == nil {
-				s[addedDelay] = delay.Seconds()
-			}
-			return s, err
+			return b.runTrial(ctx, contender, t)
 		}
-		for _, callers := range []int{1, 32, 256} {
-			t := usualTrial(callers, evenKeys)
-			races = append(races, race{
-				name:     t.String(),
-				entrants: entrants(round, t, fixed, upsert, ulule, redisRate, pipelined),
-				targets:  []target{ratio(fixed, ulule, redisRate), ratio(fixed, pipelined), ratio(fixed, upsert)},
-			})
+		return []race{
+			compare(round, usualTrial(1, evenKeys), besideRedis...),
+			compare(round, usualTrial(256, evenKeys), besideRedis...),
 		}
-		return races
 	},
 }
 
 var floodScenario = scenario{
-	name:    "flood",
-	title:   "A flood from one denied key",
-	note:    "The time a decision is the round's length divided by all callers' decisions. Database calls are the writes to its connections.",
-	metrics: []metric{timeEach, rate, dbCalls},
-	races: func(b *bench) (races []race) {
-		round := func(ctx context.Context, contender string, t trial) (sample, error) {
-			dial, calls := countCalls()
-			t.dial, t.gauges = dial, []gauge{calls}
-			return b.runTrial(ctx, contender, t)
-		}
-		for _, callers := range []int{1, 256} {
-			t := usualTrial(callers, oneKey)
-			// The request that fills the counter is the only one admitted.
-			t.policies, t.denied = []pglimit.Policy{{Name: pglimit.DefaultPolicy, Limit: 1, Window: time.Hour}}, true
-			races = append(races, race{
-				name:     t.String(),
-				entrants: entrants(round, t, fixed, ulule),
-				targets: []target{
-					{Of: fixed, Metric: timeEach, AtMost: 300e-9},
-					// A denial is kept for 500 ms, and a round can catch one call more at its edge.
-					{Of: fixed, Metric: dbCalls, AtMost: 2 + 1/b.duration.Seconds()},
-				},
-			})
-		}
-		return races
+	name:   "flood",
+	title:  "A flood from one denied key",
+	note:   "Database calls are the writes to the limiter's connections.",
+	layout: layout{Metrics: []metric{rate, dbCalls}},
+	races: func(b *bench) []race {
+		t := usualTrial(256, oneKey)
+		// The request that fills the counter is the only one admitted.
+		t.policies, t.denied = []pglimit.Policy{{Name: pglimit.DefaultPolicy, Limit: 1, Window: time.Hour}}, true
+		return []race{compare(countingCalls(b.runTrial), t, library, pipelined)}
 	},
 }

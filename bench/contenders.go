@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/go-redis/redis_rate/v10"
@@ -16,20 +15,20 @@ import (
 )
 
 const (
-	fixed     = "pglimit"
-	rolling   = "pglimit-rolling"
+	library   = "pglimit"
 	upsert    = "upsert"
 	ulule     = "ulule"
 	redisRate = "redis_rate"
 	pipelined = "ulule-pipelined"
 )
 
-var contenderNames = []string{fixed, rolling, upsert, ulule, redisRate, pipelined}
+var contenderNames = []string{library, upsert, ulule, redisRate, pipelined}
 
 var errDegraded = errors.New("a decision was degraded")
 
 type (
-	allowFunc  = func(ctx context.Context, key string) (bool, error)
+	allowFunc  = func(ctx context.Context, who subject) (bool, error)
+	countFunc  = func(ctx context.Context, key string) (bool, error)
 	decideFunc = func(*pglimit.Limiter, context.Context, pglimit.Request) (pglimit.Decision, error)
 	dialFunc   = func(ctx context.Context, network, addr string) (net.Conn, error)
 )
@@ -42,8 +41,15 @@ type spec struct {
 	distant  bool     // the round trip is long
 
 	// pglimit's own.
-	linger, sweepInterval time.Duration
-	decide                decideFunc // Allow unless set
+	linger time.Duration
+	decide decideFunc // Allow unless set
+}
+
+func (s spec) policyNames() (names []string) {
+	for _, p := range s.policies {
+		names = append(names, p.Name)
+	}
+	return names
 }
 
 // An instance is one contender, as one process of an application would hold it.
@@ -58,7 +64,7 @@ type instance struct {
 
 func (b *bench) open(ctx context.Context, contender string, db *database, s spec) (in instance, err error) {
 	switch contender {
-	case fixed, rolling:
+	case library:
 		return openPglimit(ctx, db, s)
 	case upsert:
 		return openUpsert(ctx, db, s, min(s.callers, b.upsertConns))
@@ -89,28 +95,24 @@ func (b *bench) open(ctx context.Context, contender string, db *database, s spec
 }
 
 func openPglimit(ctx context.Context, db *database, s spec) (instance, error) {
-	pool, err := db.connect(ctx, 4, s.dial)
+	pool, err := db.connect(ctx, 1, s.dial) // The limiter opens its own connections.
 	if err != nil {
 		return instance{}, err
 	}
-	lim, err := pglimit.New(ctx, pool, pglimit.Config{Policies: s.policies, Linger: s.linger, SweepInterval: s.sweepInterval})
+	lim, err := pglimit.New(ctx, pool, pglimit.Config{Policies: s.policies, Linger: s.linger})
 	if err != nil {
 		pool.Close()
 		return instance{}, err
 	}
-	var names []string
-	for _, p := range s.policies {
-		names = append(names, p.Name)
-	}
-	decide := s.decide
+	names, decide := s.policyNames(), s.decide
 	if decide == nil {
 		decide = (*pglimit.Limiter).Allow
 	}
 	return instance{
 		pglimit: lim,
 		close:   func() { lim.Close(); pool.Close() },
-		allow: func(ctx context.Context, key string) (bool, error) {
-			d, err := decide(lim, ctx, pglimit.Request{Key: key, Policies: names})
+		allow: func(ctx context.Context, who subject) (bool, error) {
+			d, err := decide(lim, ctx, pglimit.Request{Key: who.key, Workspace: who.workspace, Policies: names})
 			if d.Degraded {
 				return false, errDegraded
 			}
@@ -133,11 +135,11 @@ func openUpsert(ctx context.Context, db *database, s spec, conns int) (instance,
 	if err != nil {
 		return instance{}, err
 	}
-	allow := inTurn(s.policies, func(p pglimit.Policy, prefix string) allowFunc {
+	allow := inTurn(s.policies, func(p pglimit.Policy) countFunc {
 		return func(ctx context.Context, key string) (bool, error) {
 			var count int
 			var start time.Time
-			err := pool.QueryRow(ctx, upsertSQL, prefix+key, p.Window).Scan(&count, &start)
+			err := pool.QueryRow(ctx, upsertSQL, key, p.Window).Scan(&count, &start)
 			return count <= p.Limit, err
 		}
 	})
@@ -161,11 +163,11 @@ func openUlule(client ululeredis.Client, s spec) (in instance, err error) {
 	if err != nil {
 		return in, err
 	}
-	in.allow = inTurn(s.policies, func(p pglimit.Policy, prefix string) allowFunc {
+	in.allow = inTurn(s.policies, func(p pglimit.Policy) countFunc {
 		lim := limiter.New(store, limiter.Rate{Period: p.Window, Limit: int64(p.Limit)})
 		in.ulule = lim
 		return func(ctx context.Context, key string) (bool, error) {
-			state, err := lim.Get(ctx, prefix+key)
+			state, err := lim.Get(ctx, key)
 			return !state.Reached, err
 		}
 	})
@@ -174,27 +176,31 @@ func openUlule(client ululeredis.Client, s spec) (in instance, err error) {
 
 func openRedisRate(client *redis.Client, s spec) instance {
 	lim := redis_rate.NewLimiter(client)
-	return instance{allow: inTurn(s.policies, func(p pglimit.Policy, prefix string) allowFunc {
+	return instance{allow: inTurn(s.policies, func(p pglimit.Policy) countFunc {
 		// The burst is what admits the load. At a rate as high, a request's share of
 		// the period would round to nothing, and the script would skip its write.
 		limit := redis_rate.Limit{Burst: p.Limit, Rate: min(p.Limit, 600), Period: p.Window}
 		return func(ctx context.Context, key string) (bool, error) {
-			result, err := lim.Allow(ctx, prefix+key, limit)
+			result, err := lim.Allow(ctx, key, limit)
 			return err == nil && result.Allowed > 0, err
 		}
 	})}
 }
 
-// inTurn makes one call for each policy, as a limiter that knows of only one
-// must. The first policy's keys have no prefix, and so cost no concatenation.
-func inTurn(policies []pglimit.Policy, build func(p pglimit.Policy, prefix string) allowFunc) allowFunc {
-	calls := make([]allowFunc, len(policies))
+// inTurn makes one call for each policy, as a limiter that knows of only one must.
+// Peers meet one policy for keys and one for workspaces at most, so names need no prefix.
+func inTurn(policies []pglimit.Policy, build func(pglimit.Policy) countFunc) allowFunc {
+	calls := make([]countFunc, len(policies))
 	for i, p := range policies {
-		calls[i] = build(p, strings.Repeat("+", i))
+		calls[i] = build(p)
 	}
-	return func(ctx context.Context, key string) (bool, error) {
-		for _, call := range calls {
-			if allowed, err := call(ctx, key); !allowed || err != nil {
+	return func(ctx context.Context, who subject) (bool, error) {
+		for i, call := range calls {
+			name := who.key
+			if policies[i].Per == pglimit.PerWorkspace {
+				name = who.workspace
+			}
+			if allowed, err := call(ctx, name); !allowed || err != nil {
 				return false, err
 			}
 		}

@@ -72,7 +72,8 @@ func (db *database) exec(ctx context.Context, sql string, args ...any) error {
 // empty drops the tables' files, and with them their dead rows and dirty pages.
 func (db *database) empty(ctx context.Context) error {
 	return db.exec(ctx, `TRUNCATE pglimit.counters, pglimit.counter_versions, pglimit.quota_periods, pglimit.quota_additions,
-		pglimit.denials, pglimit.idempotency_keys, plain_counters, documents`)
+		pglimit.denials, pglimit.overrides, pglimit.idempotency_keys, plain_counters, documents;
+		TRUNCATE pglimit.override_history`)
 }
 
 // connect returns a pool whose connections are all open, so that no round pays for a login.

@@ -24,14 +24,12 @@ import (
 //go:embed keys.lua
 var wrkScript string
 
-const noLimiter = "no limiter"
-
 var httpScenario = scenario{
-	name:    "http",
-	title:   "HTTP end to end",
-	note:    "wrk, with one thread and a connection for each caller, gets a small JSON body from a chi route behind each middleware.",
-	metrics: rateAndLatency,
-	races: func(b *bench) (races []race) {
+	name:   "http",
+	title:  "HTTP end to end",
+	note:   "Requests a second, each decided exactly. wrk, with one thread and a connection for each caller, gets a small JSON body from a chi route behind each middleware.",
+	layout: layout{Metrics: rateAndLatency, Ratios: overRedis, Wide: true},
+	races: func(b *bench) []race {
 		limited := func(ctx context.Context, contender string, t trial) (sample, error) {
 			return b.withInstances(ctx, contender, t, func(in []instance) (sample, error) {
 				if err := eachKey(ctx, in[0], t.keys.size); err != nil { // the warm-up
@@ -41,15 +39,10 @@ var httpScenario = scenario{
 			})
 		}
 		bare := func(ctx context.Context, _ string, t trial) (sample, error) { return b.serveWrk(ctx, instance{}, t) }
-		for _, callers := range []int{32, 256} {
-			t := usualTrial(callers, evenKeys)
-			races = append(races, race{
-				name:     t.String(),
-				entrants: append(entrants(limited, t, fixed, ulule, pipelined), enter(noLimiter, "", bare, t)),
-				targets:  []target{ratio(fixed, ulule), ratio(fixed, pipelined), ratio(fixed, noLimiter)},
-			})
-		}
-		return races
+		t := usualTrial(32, evenKeys)
+		r := compare(limited, t, besideRedis...)
+		r.entrants = append(r.entrants, enter("no limiter", "", bare, t))
+		return []race{r}
 	},
 }
 
@@ -60,7 +53,9 @@ func (b *bench) serveWrk(ctx context.Context, in instance, t trial) (sample, err
 	switch {
 	case in.pglimit != nil:
 		mw, err := httpmw.New(in.pglimit, httpmw.Config{
-			Identify: func(r *http.Request) (httpmw.Caller, error) { return httpmw.Caller{Key: keyOf(r)}, nil },
+			Identify: func(r *http.Request) (httpmw.Caller, error) {
+				return httpmw.Caller{Key: keyOf(r), Workspace: r.Header.Get("X-Workspace")}, nil
+			},
 		})
 		if err != nil {
 			return nil, err
@@ -101,7 +96,7 @@ func runWrk(ctx context.Context, url string, t trial, duration time.Duration) (s
 	}
 	seconds := max(1, int(duration.Round(time.Second).Seconds())) // wrk takes no fractions
 	cmd := exec.CommandContext(ctx, "wrk", "--threads=1", "--connections="+strconv.Itoa(t.callers),
-		"--duration="+strconv.Itoa(seconds), "--script="+script, url, "--", strconv.Itoa(t.keys.size))
+		"--duration="+strconv.Itoa(seconds), "--script="+script, url, "--", strconv.Itoa(t.keys.size), strconv.Itoa(workspaces))
 	output, err := cmd.CombinedOutput()
 	if err != nil {
 		return nil, fmt.Errorf("run wrk (apt install wrk or brew install wrk): %w\n%s", err, output)

@@ -18,25 +18,22 @@ import (
 const (
 	plainInsert = "insert"
 	txInsert    = "insert in a transaction"
-	inTx        = "InTx"
-	atMostOnce  = "AtMostOnce"
+	inTx        = "`InTx`"
+	atMostOnce  = "`AtMostOnce`"
 
 	commitErrorHeader = "Commit-Error"
 )
 
 var idempotencyScenario = scenario{
-	name:    "idempotency",
-	title:   "Idempotency keys",
-	note:    "A handler inserts one row and answers 201. Each request has a new key, and reaches the handler with no network. All commits are synchronous.",
-	metrics: rateAndLatency,
+	name:   "idempotency",
+	title:  "Idempotency keys",
+	note:   "Requests a second. A handler inserts one row and answers 201. Each request has a new key, and reaches the handler with no network. All commits are synchronous.",
+	layout: layout{Metrics: []metric{rate}, Wide: true},
 	races: func(b *bench) (races []race) {
 		for _, callers := range []int{1, 32} {
-			r := race{
-				name:    countCallers(callers),
-				targets: []target{ratio(inTx, plainInsert), ratio(inTx, txInsert), ratio(atMostOnce, plainInsert)},
-			}
+			r := race{name: countOf(callers, "caller")}
 			for _, way := range []string{plainInsert, txInsert, inTx, atMostOnce} {
-				r.entrants = append(r.entrants, entrant{way, fixed, func(ctx context.Context) (sample, error) {
+				r.entrants = append(r.entrants, entrant{way, library, func(ctx context.Context) (sample, error) {
 					return b.insertRound(ctx, way, callers)
 				}})
 			}

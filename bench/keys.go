@@ -1,16 +1,32 @@
 package main
 
 import (
+	"fmt"
 	"math/rand/v2"
-	"strconv"
 )
 
 const (
 	usualKeys = 10_000
 	maxKeys   = 100_000_000
-	keyBytes  = len("key_00000000")
 	drawCount = 1 << 20
+
+	// Key number i belongs to workspace number i % workspaces.
+	workspaces = 1000
+
+	keyBytes     = len("key_00000000")
+	subjectBytes = keyBytes + len("ws_00000000")
+
+	// These spell the key and the workspace of key number i, as subjectOf does.
+	keySQL       = `'key_' || lpad(i::text, 8, '0')`
+	workspaceSQL = `'ws_' || lpad((i % 1000)::text, 8, '0')`
 )
+
+// A subject is who makes a request.
+type subject struct{ key, workspace string }
+
+func subjectOf(i int) subject {
+	return subject{fmt.Sprintf("key_%08d", i), fmt.Sprintf("ws_%08d", i%workspaces)}
+}
 
 // A keyspace is the keys that a load uses, evenly unless zipf gives an exponent.
 type keyspace struct {
@@ -24,16 +40,16 @@ var (
 	oneKey   = keyspace{size: 1}
 )
 
-// draws holds keys end to end, so that taking the next one costs no allocation
+// draws holds subjects end to end, so that taking the next one costs no allocation
 // or cache miss, and gives the garbage collector nothing to scan.
 type draws string
 
-func (d draws) at(n int) string {
-	start := n % drawCount * keyBytes
-	return string(d[start : start+keyBytes])
+func (d draws) at(n int) subject {
+	s := string(d[n%drawCount*subjectBytes:])
+	return subject{s[:keyBytes], s[keyBytes:subjectBytes]}
 }
 
-// draw gives the same keys every time, so every contender meets the same ones.
+// draw gives the same subjects every time, so every contender meets the same ones.
 func (k keyspace) draw() draws {
 	random := seeded()
 	next := func() int { return random.IntN(k.size) }
@@ -41,18 +57,16 @@ func (k keyspace) draw() draws {
 		zipf := rand.NewZipf(random, k.zipf, 1, uint64(k.size-1)) //nolint:gosec // The size is positive.
 		next = func() int { return int(zipf.Uint64()) }           //nolint:gosec // It is below the size.
 	}
-	all := make([]byte, 0, drawCount*keyBytes)
+	subjects := make([]subject, k.size)
+	for i := range subjects {
+		subjects[i] = subjectOf(i)
+	}
+	all := make([]byte, 0, drawCount*subjectBytes)
 	for range drawCount {
-		all = appendKey(all, next())
+		s := subjects[next()]
+		all = append(append(all, s.key...), s.workspace...)
 	}
 	return draws(all)
-}
-
-func appendKey(to []byte, i int) []byte {
-	// The leading 1 keeps the zeros, and its place takes the underscore.
-	to = strconv.AppendInt(append(to, "key"...), int64(maxKeys+i), 10)
-	to[len(to)-keyBytes+len("key")] = '_'
-	return to
 }
 
 func seeded() *rand.Rand {

@@ -1,9 +1,12 @@
--- A wrk script: each request carries a random one of args[1] keys.
+-- A wrk script: each request carries a random one of args[1] keys, which belong to args[2] workspaces.
 local requests = {}
 
 function init(args)
   for i = 1, tonumber(args[1]) do
-    requests[i] = wrk.format(nil, nil, { ["X-API-Key"] = string.format("key_%08d", i - 1) })
+    requests[i] = wrk.format(nil, nil, {
+      ["X-API-Key"] = string.format("key_%08d", i - 1),
+      ["X-Workspace"] = string.format("ws_%08d", (i - 1) % tonumber(args[2])),
+    })
   end
 end
 

@@ -113,7 +113,7 @@ func (w window) closedLoop(ctx context.Context, callers int, call callFunc) (sam
 }
 
 // openLoop sends requests at random times, each in a goroutine of its
-// own, whether or not the earlier ones are answered.
+// own and as a new caller, whether or not the earlier ones are answered.
 func (w window) openLoop(ctx context.Context, perSecond int, call callFunc) (sample, error) {
 	return w.run(ctx, 1, func(ctx context.Context, _ int, at *stage) (tally, error) {
 		var (
@@ -130,7 +130,7 @@ func (w window) openLoop(ctx context.Context, perSecond int, call callFunc) (sam
 				ctx, cancel := context.WithCancel(ctx)
 				defer cancel()
 				start := time.Now()
-				err := call(ctx, 0, n)
+				err := call(ctx, n, n)
 				latency := time.Since(start)
 
 				mu.Lock()
@@ -220,7 +220,7 @@ func eachKey(ctx context.Context, in instance, keys int) error {
 	for caller := range callers {
 		group.Go(func() error {
 			for i := caller; i < keys; i += callers {
-				if allowed, err := in.allow(ctx, string(appendKey(nil, i))); err != nil || !allowed {
+				if allowed, err := in.allow(ctx, subjectOf(i)); err != nil || !allowed {
 					return cmp.Or(err, errors.New("a request within the limit was denied"))
 				}
 			}

@@ -3,13 +3,13 @@
 // It starts PostgreSQL with its default settings and redis-server on loopback,
 // runs the contenders in interleaved rounds, prints Markdown tables and saves
 // every round as JSON. It fails if a decision is degraded or has the wrong
-// outcome; a missed target is only marked. Run it on an idle machine:
+// outcome. Run it on an idle machine:
 //
 //	go run .                                       everything
-//	go run . -scenarios main -rounds 5             the main comparison
+//	go run . -scenarios main -rows rolling         one row
 //	go run . -load results.json -chart chart.svg   tables and chart from a saved run
 //
-// It needs redis-server, the scenario "http" needs wrk, and "cost" needs Linux.
+// It needs redis-server, the scenario "http" needs wrk, and "cost" and "core" need Linux.
 package main
 
 import (

@@ -20,112 +20,97 @@ func (s setup) machine() string {
 }
 
 func (s setup) markdown() string {
-	return fmt.Sprintf("%s: %s\nPostgreSQL has its default settings, and Redis saves nothing to disk. "+
-		"Each caller has a connection, up to %d for the upsert (4 on one key) and %d for Redis (no cap at a long round trip).\n"+
-		"Medians of %d interleaved rounds of %s, each after a warm-up of %s; the spread is from the lowest round to the highest.\n",
-		s.Date, s.machine(), s.UpsertConns, s.RedisConns, s.Rounds, s.Duration, s.Warmup)
+	return fmt.Sprintf(`- **Machine**, on %s: %s PostgreSQL has its default settings, and Redis saves nothing to disk.
+- **Figures** are medians of %d interleaved rounds of %s, each after a warm-up of %s. The lowest and the highest round are in brackets.
+- **Callers** each wait for an answer before they ask again. Each has a connection, up to %d for the upsert (4 on one key) and %d for Redis (no cap at a long round trip).
+- **Keys** belong to 1,000 workspaces, and every request names its workspace. Zipf loads are over 10,000 keys. Every key already has its counter, and rolling counters have all 60 slots in use.
+- **Overrides** exist under each policy for one key in 20 and one workspace in 10, and a fifth of them are temporary. The peers have none to look up.
+`, s.Date, s.machine(), s.Rounds, s.Duration, s.Warmup, s.UpsertConns, s.RedisConns)
 }
 
 func (t table) markdown() string {
-	headings := []string{"Load", "Contender"}
-	for i, m := range t.Metrics {
-		if headings = append(headings, m.heading()); i == 0 {
-			headings = append(headings, "Spread")
-		}
+	text := fmt.Sprintf("\n## %s\n\nScenario `%s`. %s\n", t.Title, t.Scenario, t.Note)
+	if !t.Wide {
+		return text + t.lineForEachSeries()
 	}
-	var figures, verdicts [][]string
+	text += t.columnForEachSeries(t.Ratios, func(s series) string { return s.withSpread(t.Metrics[0]) })
+	if slices.Contains(t.Metrics, p99) {
+		text += "\nTheir p50 and p99:\n" + t.columnForEachSeries(nil, func(s series) string { return s.median(p50) + ", " + s.median(p99) })
+	}
+	return text
+}
+
+func (t table) lineForEachSeries() string {
+	headings := []string{"Load", "Measured"}
+	for _, m := range t.Metrics {
+		headings = append(headings, m.heading())
+	}
+	var lines [][]string
 	for _, r := range t.Rows {
-		figures = append(figures, labelled(r.Name, r.figures(t.Metrics))...)
-		verdicts = append(verdicts, labelled(r.Name, r.verdicts())...)
-	}
-	return fmt.Sprintf("\n## %s\n\n%s\n", t.Title, t.Note) + grid(headings, figures) +
-		grid([]string{"Load", "Figure", "Measured", "Target", "Met"}, verdicts)
-}
-
-func (r row) figures(metrics []metric) (lines [][]string) {
-	for _, s := range r.Series {
-		cells := []string{s.Name}
-		for i, m := range metrics {
-			var median, extremes string
-			if v, ok := s.spread(m); ok {
-				median, extremes = m.format(v.median), m.format(v.low)+" to "+m.format(v.high)
+		load := r.Name
+		for _, s := range r.Series {
+			cells := []string{load, s.Name, s.withSpread(t.Metrics[0])}
+			for _, m := range t.Metrics[1:] {
+				cells = append(cells, s.median(m))
 			}
-			if cells = append(cells, median); i == 0 {
-				cells = append(cells, extremes)
+			lines, load = append(lines, append(cells, r.ratioCells(s, t.Ratios)...)), ""
+		}
+	}
+	return grid(2, append(headings, ratioHeadings(t.Ratios)...), lines)
+}
+
+// columnForEachSeries gives the ratios of each row's first series.
+func (t table) columnForEachSeries(ratios []ratio, cell func(series) string) string {
+	var names []string
+	for _, r := range t.Rows {
+		for _, s := range r.Series {
+			if !slices.Contains(names, s.Name) {
+				names = append(names, s.Name)
 			}
 		}
-		lines = append(lines, cells)
 	}
-	return lines
+	var lines [][]string
+	for _, r := range t.Rows {
+		cells := make([]string, len(names))
+		for _, s := range r.Series {
+			cells[slices.Index(names, s.Name)] = cell(s)
+		}
+		lines = append(lines, slices.Concat([]string{r.Name}, r.ratioCells(r.Series[0], ratios), cells))
+	}
+	return grid(1, slices.Concat([]string{"Load"}, ratioHeadings(ratios), names), lines)
 }
 
-func (r row) verdicts() (lines [][]string) {
-	for _, t := range r.Targets {
-		v, ok := r.measured(t)
-		if !ok {
-			continue
-		}
-		name, format := t.Of, t.Metric.format
-		if len(t.Against) > 0 {
-			format = func(v float64) string { return figure(v) + "×" }
-			name += " ÷ " + strings.Join(t.Against, " or ")
-		}
-		if len(t.Against) > 1 {
-			name += ", the faster"
-		}
-		if t.Metric != rate {
-			name += ": " + t.Metric.heading()
-		}
-		var bound, met string
-		switch {
-		case t.AtLeast > 0:
-			bound = "≥ " + format(t.AtLeast)
-		case t.AtMost > 0:
-			bound = "≤ " + format(t.AtMost)
-		}
-		if bound != "" {
-			met = map[bool]string{true: "yes", false: "**no**"}[t.met(v)]
-		}
-		lines = append(lines, []string{name, format(v), bound, met})
-	}
-	return lines
+func (s series) median(m metric) string { return m.format(s.spread(m).median) }
+
+func (s series) withSpread(m metric) string {
+	v := s.spread(m)
+	return fmt.Sprintf("%s (%s–%s)", m.format(v.median), m.format(v.low), m.format(v.high))
 }
 
-// labelled adds a column that names the first of the lines.
-func labelled(label string, lines [][]string) [][]string {
-	for i := range lines {
-		lines[i], label = slices.Insert(lines[i], 0, label), ""
+func ratioHeadings(ratios []ratio) (headings []string) {
+	for _, q := range ratios {
+		headings = append(headings, q.Heading)
 	}
-	return lines
+	return headings
 }
 
-// grid pads a table so that it reads in a terminal too. Two columns of names come
-// before the figures.
-func grid(headings []string, lines [][]string) string {
-	if len(lines) == 0 {
-		return ""
-	}
-	const names = 2
-	widths := make([]int, len(headings))
-	for _, cells := range append(lines, headings) {
-		for i, cell := range cells {
-			widths[i] = max(widths[i], len([]rune(cell)))
+func (r row) ratioCells(of series, ratios []ratio) []string {
+	cells := make([]string, len(ratios))
+	for i, q := range ratios {
+		if v, ok := r.ratio(of, q); ok {
+			cells[i] = figure(v)
 		}
 	}
-	rule := make([]string, len(headings))
-	for i := range rule {
-		if rule[i] = strings.Repeat("-", widths[i]); i < names {
-			widths[i] = -widths[i]
-		} else {
-			rule[i] = rule[i][1:] + ":"
-		}
-	}
+	return cells
+}
+
+// grid writes a table whose first columns hold names, and the others figures.
+func grid(names int, headings []string, lines [][]string) string {
+	line := func(cells []string) string { return "| " + strings.Join(cells, " | ") + " |\n" }
 	var out strings.Builder
-	for _, cells := range append([][]string{headings, rule}, lines...) {
-		out.WriteString("\n|")
-		for i, cell := range cells {
-			fmt.Fprintf(&out, " %*s |", widths[i], cell)
-		}
+	out.WriteString("\n" + line(headings) + strings.Repeat("|---", names) + strings.Repeat("|--:", len(headings)-names) + "|\n")
+	for _, cells := range lines {
+		out.WriteString(line(cells))
 	}
-	return out.String() + "\n"
+	return out.String()
 }

@@ -14,18 +14,16 @@ import (
 type metric string
 
 const (
-	rate       metric = "per_second"
-	p50        metric = "p50_seconds"
-	p99        metric = "p99_seconds"
-	timeEach   metric = "seconds_each"
-	dbCalls    metric = "database_calls_per_second"
-	dbCPU      metric = "database_cores"
-	commits    metric = "transactions_per_second"
-	walRate    metric = "wal_bytes_per_second"
-	walEach    metric = "wal_bytes_each"
-	imageRate  metric = "image_bytes_per_second"
-	addedDelay metric = "added_delay_seconds"
-	rowsSwept  metric = "rows_swept"
+	rate     metric = "per_second"
+	p50      metric = "p50_seconds"
+	p99      metric = "p99_seconds"
+	dbCalls  metric = "database_calls_per_second"
+	dbCPU    metric = "database_cores"
+	cpuEach  metric = "database_seconds_each"
+	coreRate metric = "per_database_core_second"
+	commits  metric = "transactions_per_second"
+	walRate  metric = "wal_bytes_per_second"
+	walEach  metric = "wal_bytes_each"
 )
 
 // A sample is the figures of one round.
@@ -64,33 +62,35 @@ func (s sample) per(calls int, elapsed time.Duration) sample {
 	if bytes, ok := s[walRate]; ok {
 		s[walEach] = bytes / float64(calls)
 	}
+	if seconds, ok := s[dbCPU]; ok {
+		s[cpuEach], s[coreRate] = seconds/float64(calls), float64(calls)/seconds
+	}
 	s[rate] = float64(calls)
 	for _, m := range []metric{rate, dbCalls, dbCPU, commits, walRate} {
 		if _, ok := s[m]; ok {
 			s[m] /= elapsed.Seconds()
 		}
 	}
-	s[timeEach] = 1 / s[rate]
 	return s
 }
 
 func (m metric) heading() string {
 	return map[metric]string{
-		rate: "Requests/s", p50: "p50", p99: "p99", timeEach: "Time a decision", dbCalls: "Database calls/s",
-		dbCPU: "Database CPU, of one core", commits: "Transactions/s", walRate: "WAL a day", walEach: "WAL a decision",
-		imageRate: "Checkpoint images a day, at most", addedDelay: "Delay really added", rowsSwept: "Rows swept",
+		rate: "Requests a second", p50: "p50", p99: "p99", dbCalls: "Database calls a second", commits: "Transactions a second",
+		dbCPU: "Database CPU, of one core", cpuEach: "Database CPU a decision", coreRate: "Decisions a second for one core",
+		walRate: "WAL a day", walEach: "WAL a decision",
 	}[m]
 }
 
 func (m metric) format(v float64) string {
 	switch m {
-	case p50, p99, timeEach, addedDelay:
+	case p50, p99, cpuEach:
 		return formatSeconds(v)
 	case dbCPU:
 		return figure(100*v) + "%"
 	case walEach:
 		return figure(v) + " B"
-	case walRate, imageRate:
+	case walRate:
 		return figure(v*(24*time.Hour).Seconds()/1e9) + " GB"
 	default:
 		return figure(v)

@@ -27,14 +27,17 @@ type tappedConn struct {
 
 func (c tappedConn) Write(p []byte) (int, error) { return c.write(c.Conn, p) }
 
-// countCalls returns a dialer, and a gauge of the messages sent on its connections.
-func countCalls() (dialFunc, gauge) {
-	var writes atomic.Int64
-	dial := dialThrough(func(conn net.Conn, p []byte) (int, error) {
-		writes.Add(1)
-		return conn.Write(p)
-	})
-	return dial, gauge{dbCalls, func(context.Context) (float64, error) { return float64(writes.Load()), nil }}
+// countingCalls makes a round also count the messages sent on the contender's connections.
+func countingCalls(round roundFunc) roundFunc {
+	return func(ctx context.Context, contender string, t trial) (sample, error) {
+		var writes atomic.Int64
+		t.dial = dialThrough(func(conn net.Conn, p []byte) (int, error) {
+			writes.Add(1)
+			return conn.Write(p)
+		})
+		t.gauges = []gauge{{dbCalls, func(context.Context) (float64, error) { return float64(writes.Load()), nil }}}
+		return round(ctx, contender, t)
+	}
 }
 
 // A delayLine delivers writes late without holding up the writer, as a long wire
@@ -43,9 +46,6 @@ type delayLine struct {
 	packets chan packet
 	stop    chan struct{}
 	carrier sync.WaitGroup
-
-	delivered int
-	delayed   time.Duration
 }
 
 type packet struct {
@@ -63,8 +63,6 @@ func newDelayLine(delay time.Duration) *delayLine {
 				return
 			case p := <-l.packets:
 				sleepUntil(p.sent.Add(delay))
-				l.delivered++
-				l.delayed += time.Since(p.sent)
 				_, _ = p.conn.Write(p.data) // The reader meets a broken connection too.
 			}
 		}
@@ -81,9 +79,7 @@ func (l *delayLine) write(conn net.Conn, p []byte) (int, error) {
 	}
 }
 
-// close returns the mean of the real delays, which a busy machine stretches.
-func (l *delayLine) close() time.Duration {
+func (l *delayLine) close() {
 	close(l.stop)
 	l.carrier.Wait()
-	return l.delayed / time.Duration(max(l.delivered, 1))
 }

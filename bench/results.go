@@ -28,17 +28,23 @@ type setup struct {
 }
 
 type table struct {
-	Scenario string   `json:"scenario"`
-	Title    string   `json:"title"`
-	Note     string   `json:"note"`
-	Metrics  []metric `json:"metrics"` // the first is shown with its spread
-	Rows     []row    `json:"rows"`
+	Scenario string `json:"scenario"`
+	Title    string `json:"title"`
+	Note     string `json:"note"`
+	layout
+	Rows []row `json:"rows"`
+}
+
+// A layout says which figures a table shows.
+type layout struct {
+	Metrics []metric `json:"metrics"` // the first is shown with its spread
+	Ratios  []ratio  `json:"ratios,omitempty"`
+	Wide    bool     `json:"wide,omitempty"` // each series has a column, rather than a line
 }
 
 type row struct {
-	Name    string   `json:"name"`
-	Series  []series `json:"series"`
-	Targets []target `json:"targets,omitempty"`
+	Name   string   `json:"name"`
+	Series []series `json:"series"`
 }
 
 type series struct {
@@ -46,66 +52,37 @@ type series struct {
 	Rounds []sample `json:"rounds"`
 }
 
-// A target judges a series's median, or its ratio to the highest median among
-// Against. With neither bound it only reports the figure.
-type target struct {
-	Of      string   `json:"of"`
+// A ratio divides a series's median by the highest median among Against.
+type ratio struct {
+	Heading string   `json:"heading"`
 	Metric  metric   `json:"metric"`
-	Against []string `json:"against,omitempty"`
-	AtLeast float64  `json:"at_least,omitempty"`
-	AtMost  float64  `json:"at_most,omitempty"`
+	Against []string `json:"against"`
 }
-
-func faster(of string, times float64, against ...string) target {
-	return target{Of: of, Metric: rate, Against: against, AtLeast: times}
-}
-
-func ratio(of string, against ...string) target { return faster(of, 0, against...) }
-
-func (t target) met(v float64) bool { return v >= t.AtLeast && (t.AtMost == 0 || v <= t.AtMost) }
 
 // A spread sums up one metric over the rounds.
 type spread struct{ low, median, high float64 }
 
-func (s series) spread(m metric) (spread, bool) {
-	var values []float64
-	for _, round := range s.Rounds {
-		if v, ok := round[m]; ok {
-			values = append(values, v)
-		}
-	}
-	n := len(values)
-	if n == 0 {
-		return spread{}, false
+func (s series) spread(m metric) spread {
+	n := len(s.Rounds)
+	values := make([]float64, n)
+	for i, round := range s.Rounds {
+		values[i] = round[m]
 	}
 	slices.Sort(values)
-	return spread{values[0], (values[(n-1)/2] + values[n/2]) / 2, values[n-1]}, true
+	return spread{values[0], (values[(n-1)/2] + values[n/2]) / 2, values[n-1]}
 }
 
-func (r row) median(name string, m metric) (float64, bool) {
-	i := slices.IndexFunc(r.Series, func(s series) bool { return s.Name == name })
-	if i < 0 {
-		return 0, false
-	}
-	s, ok := r.Series[i].spread(m)
-	return s.median, ok
-}
-
-// measured returns the figure that t judges, unless a series that it needs did not run.
-func (r row) measured(t target) (float64, bool) {
-	v, ok := r.median(t.Of, t.Metric)
-	if !ok || len(t.Against) == 0 {
-		return v, ok
-	}
+// ratio gives no figure for one of the series in the divisor, or if one of those did not run.
+func (r row) ratio(of series, q ratio) (float64, bool) {
 	var best float64
-	for _, name := range t.Against {
-		other, ok := r.median(name, t.Metric)
-		if !ok {
+	for _, name := range q.Against {
+		i := slices.IndexFunc(r.Series, func(s series) bool { return s.Name == name })
+		if i < 0 || name == of.Name {
 			return 0, false
 		}
-		best = max(best, other)
+		best = max(best, r.Series[i].spread(q.Metric).median)
 	}
-	return v / best, best > 0
+	return of.spread(q.Metric).median / best, best > 0
 }
 
 func (r results) save(path string) error {

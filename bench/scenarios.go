@@ -2,6 +2,6 @@ package main
 
 // scenarios run in this order. Those that write the most come last.
 var scenarios = []scenario{
-	mainScenario, policiesScenario, shapesScenario, floodScenario, instancesScenario, distanceScenario, httpScenario,
-	idempotencyScenario, walScenario, costScenario, sweeperScenario, keysScenario, overridesScenario,
+	mainScenario, shapesScenario, costScenario, coreScenario, floodScenario,
+	distanceScenario, httpScenario, idempotencyScenario, keysScenario,
 }

@@ -5,26 +5,29 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
+	"strings"
 	"time"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-// roomy is a policy that no load here can exhaust. Its limit is one that every contender can take.
-func roomy(name string, window time.Duration) pglimit.Policy {
-	return pglimit.Policy{Name: name, Limit: math.MaxInt32, Window: window}
-}
+// roomy is a limit that no load here can exhaust, and that every contender can take.
+const roomy = math.MaxInt32
 
-var onePolicy = []pglimit.Policy{roomy(pglimit.DefaultPolicy, time.Minute)}
+var (
+	fixedWindow     = pglimit.Policy{Name: pglimit.DefaultPolicy, Limit: roomy, Window: time.Minute}
+	rollingWindow   = pglimit.Policy{Name: pglimit.DefaultPolicy, Limit: roomy, Window: time.Minute, Algorithm: pglimit.Rolling}
+	workspaceWindow = pglimit.Policy{Name: "workspace", Limit: roomy, Window: time.Minute, Per: pglimit.PerWorkspace}
+)
 
 // A trial is a load for limiters. Scenarios differ in a few of its fields.
 type trial struct {
 	spec
 	keys      keyspace
-	perSecond int  // an open loop at this rate, in place of the callers
-	instances int  // the callers are split among so many; 1 unless set
+	perSecond int  // an open loop at this rate, for which callers is only the number of connections
+	instances int  // the callers are split among so many
 	denied    bool // the key has run out, and every answer must be a denial
+	unlogged  bool // pglimit's counters write no WAL
 	gauges    []gauge
 
 	// filled already holds the counters. Unless it is set, each round gets new ones.
@@ -32,46 +35,57 @@ type trial struct {
 }
 
 func usualTrial(callers int, keys keyspace) trial {
-	return trial{spec: spec{policies: onePolicy, callers: callers}, keys: keys}
+	return trial{spec: spec{callers: callers}, keys: keys, instances: 1}.under(fixedWindow)
+}
+
+func steadyTrial(perSecond int, keys keyspace) trial {
+	t := usualTrial(32, keys)
+	t.perSecond = perSecond
+	return t
+}
+
+func (t trial) under(policies ...pglimit.Policy) trial {
+	t.policies = policies
+	return t
+}
+
+func (t trial) among(instances int) trial {
+	t.instances = instances
+	return t
 }
 
 func (t trial) String() string {
-	callers, keys := countCallers(t.callers), english.Sprintf("%d keys", t.keys.size)
+	parts := []string{countOf(t.callers, "caller"), countOf(t.keys.size, "key")}
 	if t.perSecond > 0 {
-		callers = english.Sprintf("%d requests/s", t.perSecond)
+		parts[0] = countOf(t.perSecond, "request") + " a second"
 	}
-	switch {
-	case t.keys.zipf > 0:
-		keys = fmt.Sprintf("Zipf %g", t.keys.zipf)
-	case t.keys.size == 1:
-		keys = "one key"
+	if t.keys.zipf > 0 {
+		parts[1] = fmt.Sprintf("Zipf %g", t.keys.zipf)
 	}
-	return callers + ", " + keys
+	if t.policies[0].Algorithm == pglimit.Rolling {
+		parts = append(parts, "rolling")
+	}
+	if len(t.policies) > 1 {
+		parts = append(parts, "a key's and a workspace's policy")
+	}
+	if t.instances > 1 {
+		parts = append(parts, countOf(t.instances, "instance"))
+	}
+	return strings.Join(parts, ", ")
 }
 
-func countCallers(n int) string {
+func countOf(n int, noun string) string {
 	if n == 1 {
-		return "1 caller"
+		return "1 " + noun
 	}
-	return fmt.Sprintf("%d callers", n)
-}
-
-// under returns t with the contender's algorithm.
-func (t trial) under(contender string) trial {
-	if contender == rolling {
-		t.policies = slices.Clone(t.policies)
-		for i := range t.policies {
-			t.policies[i].Algorithm = pglimit.Rolling
-		}
-	}
-	return t
+	return english.Sprintf("%d %ss", n, noun)
 }
 
 // A roundFunc measures one round of a trial.
 type roundFunc func(ctx context.Context, contender string, t trial) (sample, error)
 
 func enter(name, contender string, round roundFunc, t trial) entrant {
-	return entrant{name, contender, func(ctx context.Context) (sample, error) { return round(ctx, contender, t.under(contender)) }}
+	return entrant{name, contender, func(ctx context.Context) (sample, error) { return round(ctx, contender, t) }}
 }
 
 // entrants enters each contender under its own name.
@@ -85,20 +99,26 @@ func entrants(round roundFunc, t trial, contenders ...string) []entrant {
 
 // runTrial measures one round, with a counter already there for each key.
 func (b *bench) runTrial(ctx context.Context, contender string, t trial) (sample, error) {
-	return b.withInstances(ctx, contender, t, func(instances []instance) (sample, error) {
-		return window{b.warmup, b.duration, t.gauges}.closedLoop(ctx, t.callers, t.call(instances))
-	})
+	return b.withInstances(ctx, contender, t, func(in []instance) (sample, error) { return b.measure(ctx, t, in) })
 }
 
-func (t trial) call(instances []instance) callFunc {
-	keys := t.keys.draw()
-	return func(ctx context.Context, caller, n int) error {
-		allowed, err := instances[caller%len(instances)].allow(ctx, keys.at(n))
+// measure sends the trial's requests to the instances, and checks each answer.
+func (b *bench) measure(ctx context.Context, t trial, instances []instance) (sample, error) {
+	subjects := t.keys.draw()
+	call := func(ctx context.Context, caller, n int) error {
+		who := subjects.at(n)
+		allowed, err := instances[caller%len(instances)].allow(ctx, who)
 		if err == nil && allowed == t.denied {
-			return fmt.Errorf("wrong answer for %s: allowed is %t", keys.at(n), allowed)
+			return fmt.Errorf("wrong answer for %s: allowed is %t", who.key, allowed)
 		}
 		return err
 	}
+	w := window{b.warmup, b.duration, t.gauges}
+	if t.perSecond > 0 {
+		w.duration *= 2 // A steady load has few requests in a second.
+		return w.openLoop(ctx, t.perSecond, call)
+	}
+	return w.closedLoop(ctx, t.callers, call)
 }
 
 // withInstances fills the contender's store and opens its instances for measure.
@@ -109,13 +129,13 @@ func (b *bench) withInstances(ctx context.Context, contender string, t trial, me
 		if err := b.fill(ctx, contender, t); err != nil {
 			return nil, err
 		}
-		if contender == fixed || contender == rolling {
-			defer func() { err = errors.Join(err, db.checkPrefill(ctx, t.keys.size*len(t.policies))) }()
-		}
 	}
-	instances := make([]instance, max(t.instances, 1))
+	if contender == library {
+		defer func() { err = errors.Join(err, db.checkPrefill(ctx, t)) }()
+	}
+	instances := make([]instance, t.instances)
 	each := t.spec
-	each.callers /= len(instances)
+	each.callers /= t.instances
 	if contender == upsert && t.keys == oneKey {
 		each.callers = min(each.callers, 4) // More connections would only fight over the row's lock.
 	}
@@ -131,8 +151,8 @@ func (b *bench) withInstances(ctx context.Context, contender string, t trial, me
 // fill makes sure that every contender updates counters, and none creates them.
 func (b *bench) fill(ctx context.Context, contender string, t trial) error {
 	switch contender {
-	case fixed, rolling:
-		return b.db.prefill(ctx, t.policies, t.keys.size)
+	case library:
+		return b.db.prefill(ctx, t)
 	case upsert:
 		return b.db.exec(ctx, "INSERT INTO plain_counters SELECT "+keySQL+", now(), 1 FROM generate_series(0, $1::integer - 1) AS i", t.keys.size)
 	case ulule:
