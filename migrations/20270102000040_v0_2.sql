@@ -3792,15 +3792,27 @@ COMMENT ON FUNCTION pglimit.clear_limit IS 'Deletes the standing override of a k
 $file$; END $migration$;
 -- +goose StatementEnd
 
--- spreadsheet.sql
+-- sheet_layout.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Loading overrides from a spreadsheet. The sheet arrives as one text, because
--- COPY has to be told the delimiter and the columns, and reads times by the
--- session's date style and zone.
+-- Finds the table in a sheet: its delimiter, its header, the columns that mean
+-- something here, and the rows that hold data. What is left out is named in a notice.
+
+-- Every sheet has a column max_requests, so the character beside that cell is the delimiter.
+CREATE FUNCTION pglimit.sheet_delimiter(p_sheet text) RETURNS text
+LANGUAGE sql IMMUTABLE
+BEGIN ATOMIC
+    SELECT delimiter
+    FROM unnest(ARRAY[',', ';', E'\t', '|']) AS delimiter,
+         concat(E'[" \\u00a0]*max[-_. \\n\\u00a0]*requests[" *:\\u00a0]*') AS cell,
+         regexp_match(p_sheet COLLATE "C", format(E'(?iw)[%1$s]%2$s(?:[%1$s]|$)|^%2$s[%1$s]', delimiter, cell)) AS header
+    WHERE header IS NOT NULL
+    ORDER BY strpos(p_sheet, header[1]) LIMIT 1;
+END;
 
 -- Splits CSV into rows of trimmed cells, NULL where empty. A quoted cell may hold
 -- delimiters, line breaks and doubled quotes, and may have spaces around it.
+-- Exports write ="007" to keep a spreadsheet from dropping the zeros, and that is 007.
 CREATE FUNCTION pglimit.sheet_rows(p_sheet text, p_delimiter text) RETURNS TABLE (row_number integer, cells text[])
 LANGUAGE plpgsql IMMUTABLE
 SET standard_conforming_strings = on AS $$
@@ -3814,8 +3826,8 @@ BEGIN
             format('(?:[ \u00a0]*"(?:[^"]|"")*")?[^%1$s\n]*[%1$s\n]', p_delimiter), 'g') AS m
     LOOP
         v_cell := pglimit.trimmed(left(v_token, -1));
-        IF v_cell ~ '^"(?:[^"]|"")*"$' THEN
-            v_cell := pglimit.trimmed(replace(substr(left(v_cell, -1), 2), '""', '"'));
+        IF v_cell ~ '^=?"(?:[^"]|"")*"$' THEN
+            v_cell := pglimit.trimmed(replace(substr(left(ltrim(v_cell, '='), -1), 2), '""', '"'));
         ELSIF v_cell LIKE '"%' THEN
             RAISE bad_copy_file_format USING
                 MESSAGE = format('row %s: a quote is not closed at the end of the cell %s', row_number, to_json(left(v_cell, 80))),
@@ -3830,138 +3842,441 @@ BEGIN
     END LOOP;
 END $$;
 
--- Returns a header's cells as column names. An unknown one is refused, because a
--- misspelt expires_at would otherwise make every override a standing one.
-CREATE FUNCTION pglimit.sheet_columns(p_cells text[]) RETURNS text[]
+-- A heading without letter case, spaces and punctuation, so that "Max. requests" and maxRequests are the same.
+CREATE FUNCTION pglimit.bare_heading(p_heading text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN lower(regexp_replace(p_heading COLLATE "C", '[[:punct:]' || pglimit.blank_characters() || ']+', '', 'g'));
+
+-- The columns that a sheet can have. A heading that matches resembles is probably meant as that column.
+CREATE FUNCTION pglimit.known_columns() RETURNS TABLE (name text, resembles text)
+LANGUAGE sql IMMUTABLE
+BEGIN ATOMIC
+    VALUES ('key',          '^(api)?keys?(id|name)?$'),
+           ('workspace',    '^workspaces?(id|name|slug)?$'),
+           ('plan',         '^plans?(id|name)?$'),
+           ('policy',       '^(limit)?polic(y|ies)(id|name)?$'),
+           ('max_requests', NULL),
+           ('at_least',     '^(atleast|minimum$|floor$|raiseonly|onlyraise)'),
+           ('expires_at',   'expir|until|till$|^(valid(to|thru|through)|ends?(at|on|date|time)?|deadline|ttl|duration)$'),
+           ('reason',       NULL);
+END;
+
+-- Reports whether two words with the same first letter differ by one wrong, missing, extra or moved letter.
+CREATE FUNCTION pglimit.is_typo(p_word text, p_of text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN left(p_word, 1) = left(p_of, 1) AND abs(length(p_word) - length(p_of)) <= 1 AND EXISTS (
+    SELECT overlay(p_word PLACING '' FROM i FOR 1) FROM generate_series(1, length(p_of) + 2) AS i
+    INTERSECT
+    SELECT overlay(p_of PLACING '' FROM i FOR 1) FROM generate_series(1, length(p_of) + 1) AS i);
+
+-- Returns the name of the column under each heading, or NULL for one that is left out.
+-- A heading that resembles a missing column is refused: without its expires_at, for
+-- example, every override would be a standing one.
+CREATE FUNCTION pglimit.sheet_columns(p_headings text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    v_known   text[] := '{key,workspace,policy,max_requests,expires_at,reason}';
-    v_columns text[] := ARRAY(SELECT lower(regexp_replace(cell COLLATE "C", '[' || pglimit.blank_characters() || '-]+', '_', 'g'))
-                              FROM unnest(p_cells) AS cell);
-    v_column  text;
+    v_columns text[] := ARRAY(
+        SELECT k.name FROM unnest(p_headings) WITH ORDINALITY AS h (heading, n)
+        LEFT JOIN pglimit.known_columns() AS k ON replace(k.name, '_', '') = pglimit.bare_heading(h.heading) ORDER BY h.n);
+    v_heading text;
+    v_meant   text;
 BEGIN
-    FOREACH v_column IN ARRAY array_remove(v_columns, NULL) LOOP
-        IF v_column <> ALL (v_known) OR cardinality(array_positions(v_columns, v_column)) > 1 THEN
-            RAISE bad_copy_file_format USING
-                MESSAGE = format('the column "%s" is %s', left(v_column, 80),
-                                 CASE WHEN v_column = ANY (v_known) THEN 'there twice' ELSE 'unknown' END),
-                HINT    = format('Rename or delete it. The columns are %s.', array_to_string(v_known, ', '));
-        END IF;
-    END LOOP;
+    SELECT name INTO v_meant FROM unnest(v_columns) AS name WHERE name IS NOT NULL GROUP BY name HAVING count(*) > 1;
+    IF FOUND THEN
+        RAISE bad_copy_file_format USING MESSAGE = format('the column "%s" is there twice', v_meant), HINT = 'Rename or delete one of them.';
+    END IF;
+
+    -- Beside a narrower subject, "Workspace name" and "Plan name" only describe it.
+    SELECT h.heading, k.name INTO v_heading, v_meant
+    FROM unnest(p_headings, v_columns) AS h (heading, name), pglimit.bare_heading(h.heading) AS bare, pglimit.known_columns() AS k
+    WHERE h.name IS NULL AND array_position(v_columns, k.name) IS NULL
+      AND (bare ~ k.resembles OR pglimit.is_typo(bare, replace(k.name, '_', '')))
+      AND NOT v_columns && CASE k.name WHEN 'workspace' THEN '{key}' WHEN 'plan' THEN '{key,workspace}' ELSE '{}'::text[] END;
+    IF FOUND THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = format('the column "%s" is unknown, but resembles %s', left(v_heading, 80), v_meant),
+            HINT    = format('Name it %s to load it. To leave it out, delete it or give it another name.', v_meant);
+    ELSIF NOT v_columns && '{key,workspace,plan}' THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = 'the header has no column key, workspace or plan',
+            HINT    = 'Give one of those names to the column that says whose limit it is.';
+    END IF;
+
+    -- A list of customers with their plans must not change the limits of whole plans.
+    SELECT heading INTO v_heading FROM unnest(p_headings) AS heading
+    WHERE NOT v_columns && '{key,workspace}'
+      AND pglimit.bare_heading(heading) ~ '^(customer|client|account|tenant|user|team|company|org(ani[sz]ation)?)(id|name)?$';
+    IF FOUND THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = format('the limits could be meant for each "%s", or for everyone on its plan', v_heading),
+            HINT    = 'Name that column key or workspace. To change whole plans, delete it.';
+    END IF;
     RETURN v_columns;
 END $$;
 
--- Reads a whole number as spreadsheets format it. 1.500 is 1500 in Berlin and 1.5
--- in Boston, so a single point or comma before three digits is refused. The exception
--- is a sheet whose cells that character separates, since it cannot be the decimal mark there.
-CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS bigint
+-- Refuses a row whose cells have slipped, because a delimiter inside one of them has no quotes around it.
+CREATE FUNCTION pglimit.check_alignment(p_cells text[], p_headings text[], p_columns text[], p_delimiter text) RETURNS void
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_next    integer := array_position(p_columns, 'max_requests') + 1;
+    v_surplus text    := (array_remove(p_cells[cardinality(p_columns) + 1:], NULL))[1];
+    v_pair    text    := p_cells[v_next - 1] || ',' || p_cells[v_next];
+BEGIN
+    IF v_surplus IS NOT NULL THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = format('the cell %s has no column name above it', to_json(left(v_surplus, 80))),
+            HINT    = format('A cell that holds %s needs quotes around it.', to_json(p_delimiter));
+    ELSIF p_delimiter = ',' AND length(p_cells[v_next]) = 3 AND v_pair ~ '^[1-9][0-9]{0,2},[0-9]{3}$' THEN
+        -- Three digits after the limit are ordinary under a heading such as "Seats", or as an ID.
+        IF p_headings[v_next] IS NULL OR cardinality(p_cells) > cardinality(p_columns) OR p_cells[v_next] = '000'
+           OR v_pair LIKE '%00' AND p_headings[v_next] ~* 'reason|remark|note|comment' THEN
+            RAISE bad_copy_file_format USING
+                MESSAGE = format('%s could be one number, or a limit and the cell after it', v_pair),
+                HINT    = 'Write the number with no separator, or add a word to the second cell.';
+        END IF;
+    END IF;
+END $$;
+
+-- The first items of a list, and the number of the rest.
+CREATE FUNCTION pglimit.list_in_words(p_items text[], p_most integer) RETURNS text
+LANGUAGE sql STABLE
+RETURN array_to_string(p_items[:p_most], ', ')
+    || CASE WHEN cardinality(p_items) > p_most THEN format(' and %s more', cardinality(p_items) - p_most) ELSE '' END;
+
+-- Raises an error again with its row's number, which is the one that a spreadsheet shows.
+CREATE FUNCTION pglimit.refuse_row(p_row integer, p_state text, p_message text, p_hint text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE USING ERRCODE = p_state, MESSAGE = concat('row ' || p_row || ': ', p_message), HINT = ltrim(p_hint || ' Nothing was loaded.');
+END $$;
+
+CREATE TYPE pglimit.sheet_record AS (
+    row_number integer, key text, workspace text, plan text, policy text, max_requests text, at_least text, expires_at text, reason text);
+
+-- Returns the rows below the header, with their cells as they were typed.
+CREATE FUNCTION pglimit.sheet_records(p_sheet text, p_delimiter text) RETURNS SETOF pglimit.sheet_record
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_header   record;
+    v_columns  text[];
+    v_left_out text[];
+    v_row      integer;
+    v_cells    text[];
+    v_record   pglimit.sheet_record;
+    v_sum      numeric := 0;
+    v_digits   numeric;
+    v_skipped  text[];
+    v_hint     text;
+BEGIN
+    SELECT * INTO v_header FROM pglimit.sheet_rows(p_sheet, p_delimiter) AS r
+    WHERE cardinality(array_remove(r.cells, NULL)) > 1
+      AND EXISTS (SELECT FROM unnest(r.cells) AS cell WHERE pglimit.bare_heading(cell) = 'maxrequests')
+    ORDER BY r.row_number LIMIT 1;
+    v_row     := v_header.row_number;
+    v_columns := pglimit.sheet_columns(v_header.cells);
+
+    FOR v_row, v_cells IN SELECT * FROM pglimit.sheet_rows(p_sheet, p_delimiter) LOOP
+        -- Blank rows, the rules and fences of Markdown, and the header itself, which joined files repeat.
+        CONTINUE WHEN array_to_string(v_cells, '') ~ '^([-=:_]*|```[a-z]*)$' OR v_cells = v_header.cells;
+
+        v_record := jsonb_populate_record(NULL::pglimit.sheet_record, (
+            SELECT jsonb_object_agg(name, cell) FROM unnest(v_columns, v_cells) AS c (name, cell) WHERE name IS NOT NULL));
+        v_record.row_number := v_row;
+        v_digits := CASE WHEN v_record.max_requests ~ '^[0-9][^[:alpha:]/:-]{0,30}$' THEN regexp_replace(v_record.max_requests, '[^0-9]', '', 'g')::numeric END;
+
+        IF v_row < v_header.row_number THEN
+            -- Sorting a whole sheet moves its header down among the data.
+            IF v_digits IS NOT NULL AND coalesce(v_record.key, v_record.workspace, v_record.plan) NOT LIKE '%:' THEN
+                RAISE bad_copy_file_format USING
+                    MESSAGE = format('this looks like data, but the header is below it, in row %s', v_header.row_number),
+                    HINT    = 'Move the header to the top, or delete this row.';
+            END IF;
+            v_skipped := v_skipped || format('%s (above the header)', v_row);
+        ELSIF v_record.policy IS NULL AND v_digits = v_sum
+              AND EXISTS (SELECT FROM unnest(v_cells) AS cell WHERE pglimit.bare_heading(cell) IN ('total', 'totals', 'grandtotal', 'sum')) THEN
+            v_skipped := v_skipped || format('%s (a total)', v_row);
+        ELSIF num_nonnulls(v_record.key, v_record.workspace, v_record.plan, v_record.max_requests) = 0 THEN
+            v_skipped := v_skipped || format('%s (no subject and no limit)', v_row);
+        ELSE
+            PERFORM pglimit.check_alignment(v_cells, v_header.cells, v_columns, p_delimiter);
+            v_sum := v_sum + coalesce(v_digits, 0);
+            v_left_out := ARRAY(
+                SELECT CASE WHEN c.name IS NULL AND coalesce(c.heading, c.cell) IS NOT NULL
+                            THEN coalesce(to_json(left(c.heading, 80))::text, 'number ' || c.n) ELSE c.before END
+                FROM unnest(v_columns, v_header.cells, v_cells, v_left_out) WITH ORDINALITY AS c (name, heading, cell, before, n));
+            RETURN NEXT v_record;
+        END IF;
+    END LOOP;
+
+    IF array_remove(v_left_out, NULL) <> '{}' THEN
+        RAISE NOTICE 'these columns are left out: %', pglimit.list_in_words(array_remove(v_left_out, NULL), 50);
+    END IF;
+    IF v_skipped IS NOT NULL THEN
+        RAISE NOTICE 'these rows are left out: %', pglimit.list_in_words(v_skipped, 20);
+    END IF;
+EXCEPTION WHEN data_exception THEN
+    GET STACKED DIAGNOSTICS v_hint = PG_EXCEPTION_HINT;
+    PERFORM pglimit.refuse_row(v_row, SQLSTATE, SQLERRM, v_hint);
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- sheet_cells.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Reads a sheet's cells as spreadsheets format them in any country. A cell with two
+-- readings is settled by the rest of its column, or else refused.
+
+-- Returns the point or the comma if a column's numbers show that it separates thousands:
+-- it stands twice in one number, or the other one is the decimal mark.
+CREATE FUNCTION pglimit.thousands_mark(p_cells text[]) RETURNS text
+LANGUAGE sql IMMUTABLE
+BEGIN ATOMIC
+    SELECT min(mark)
+    FROM unnest(p_cells) AS cell, (VALUES ('.', ','), (',', '.')) AS marks (mark, other)
+    WHERE cell ~ format('[%1$s][0-9]+[%1$s]|[%2$s][0-9]{1,2}$', mark, other)
+    HAVING count(DISTINCT mark) = 1;
+END;
+
+-- Reads a whole number. 1.500 is 1500 in Berlin and 1.5 in Boston, so a single point or
+-- comma before three digits must be one of p_marks, which are known to separate thousands.
+CREATE FUNCTION pglimit.sheet_number(p_cell text, p_marks text) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE
 SET standard_conforming_strings = on AS $$
 DECLARE
-    v_parts  text[] := regexp_match(p_cell COLLATE "C",
-        '^([0-9]+|[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3})+|(?:[ \u00a0\u2009\u202f''\u2019][0-9]{3})+))([.,]00?)?$');
-    v_digits text   := regexp_replace(v_parts[1], '[^0-9]', '', 'g');
+    v_cell   text COLLATE "C" := p_cell;
+    v_number numeric;
 BEGIN
-    IF p_cell ~ '^[0-9]{1,3}[.,][0-9]{3}$' AND strpos(p_cell, p_delimiter) = 0 THEN
+    IF v_cell ~ '^[0-9]{1,3}[.,][0-9]{3}$' AND strpos(p_marks, substr(v_cell, length(v_cell) - 3, 1)) = 0 THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests "%s" could have a thousands separator or a decimal mark', p_cell),
             HINT    = 'Format the column as a plain number, with no separator.';
-    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > pglimit.highest_limit() THEN
+    ELSIF length(v_cell) > 40 THEN
+        v_number := NULL;
+    ELSIF v_cell ~ '^[0-9]+([.,][0-9]+)?[Ee][+-]?[0-9]{1,3}$' THEN
+        -- Excel shows a number of twelve digits or more as its first six.
+        IF v_cell ~ '^[0-9][.,][0-9]{4}[1-9]E\+1[1-4]$' THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('max_requests "%s" is a long number that the spreadsheet has rounded', p_cell),
+                HINT    = 'Format the column as a plain number, and save the file again.';
+        END IF;
+        v_number := replace(v_cell, ',', '.');
+    ELSE
+        -- Plain digits, groups of three, or India's groups of two; then a fraction of zeros.
+        v_number := regexp_replace((regexp_match(v_cell,
+            '^\+?([1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3})+|(?:[ _\u00a0\u2009\u202f''\u2019][0-9]{3})+)'
+            '|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}|[0-9]+)(?:[.,]0+)?$'))[1], '[^0-9]', '', 'g');
+    END IF;
+
+    IF v_number IS NULL OR v_number <> trunc(v_number) OR v_number > pglimit.highest_limit() THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests is %s, must be a whole number from 0 to %s',
                              coalesce('"' || left(p_cell, 80) || '"', 'empty'), pglimit.highest_limit());
     END IF;
-    RETURN v_digits;
+    RETURN v_number;
 END $$;
 
-CREATE FUNCTION pglimit.load_row(p_columns text[], p_cells text[], p_delimiter text, p_zone text) RETURNS pglimit.limit_change
+-- Reads at_least. Spreadsheets write TRUE and FALSE in their own language.
+CREATE FUNCTION pglimit.sheet_flag(p_cell text) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_word text := lower(p_cell COLLATE "C");
+BEGIN
+    IF v_word = ANY ('{true,t,yes,y,1,x,wahr,vrai,verdadero,verdadeiro,vero,waar}') THEN
+        RETURN true;
+    ELSIF v_word IS NULL OR v_word = ANY ('{false,f,no,n,0,-,falsch,faux,falso,onwaar}') THEN
+        RETURN false;
+    END IF;
+    RAISE invalid_parameter_value USING MESSAGE = format('at_least is "%s", must be yes, no or empty', left(p_cell, 80));
+END $$;
+
+-- Refuses a key, workspace or plan that the spreadsheet has replaced with something else.
+CREATE FUNCTION pglimit.check_sheet_name(p_cell text) RETURNS void
+LANGUAGE plpgsql IMMUTABLE
+SET standard_conforming_strings = on AS $$
+BEGIN
+    IF p_cell ~ '^[0-9]([.,][0-9]+)?E\+[0-9]+$' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('"%s" is a long ID that the spreadsheet has rounded', left(p_cell, 80)),
+            HINT    = 'Format the column as text, and enter the IDs again.';
+    ELSIF p_cell ~ '^#(N/[AD]|NV|\S+[!?])$' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('"%s" is the error of a formula, not an ID', left(p_cell, 80)),
+            HINT    = 'Mend the formula in that cell, or delete the row.';
+    END IF;
+END $$;
+
+-- Returns each way to read the date at the start of a cell, as year-month-day, with the text
+-- after it. A date whose spelling leaves its order open has its separator, and others have NULL.
+CREATE FUNCTION pglimit.date_readings(p_cell text) RETURNS TABLE (day text, date_order text, separator text, rest text)
 LANGUAGE plpgsql
 SET standard_conforming_strings = on AS $$
 DECLARE
-    v_row   jsonb := (SELECT jsonb_object_agg(coalesce(name, ''), cell) FROM unnest(p_columns, p_cells) AS c (name, cell) WHERE cell IS NOT NULL);
-    v_name  text  := coalesce(v_row ->> 'key', v_row ->> 'workspace');
-    v_next  text  := p_cells[array_position(p_columns, 'max_requests') + 1];
+    v_text  text COLLATE "C" := regexp_replace(left(p_cell, 200), '[' || pglimit.blank_characters() || ']+', ' ', 'g');
+    v_parts text[];
+    v_named boolean;
 BEGIN
-    IF v_row ? '' OR cardinality(p_cells) > cardinality(p_columns) THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = format('the cell %s has no column name above it', to_json(left(coalesce(v_row ->> '', ''), 80))),
-            HINT    = format('A cell that holds %s needs quotes around it.', to_json(p_delimiter));
-    ELSIF p_delimiter = ',' AND v_next = v_row ->> 'reason' AND (v_row ->> 'max_requests') || ',' || v_next ~ '^[1-9][0-9]{0,2},[0-9]00$' THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = format('%s,%s could be one number, or a limit and its reason', v_row ->> 'max_requests', v_next),
-            HINT    = 'Write the number with no separator, or add a word to the reason.';
-    ELSIF v_name ~ '^[0-9]([.,][0-9]+)?E\+[0-9]+$' THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('"%s" is a long ID that the spreadsheet has rounded', v_name),
-            HINT    = 'Format the column as text, and enter the IDs again.';
-    ELSIF v_name ~ '^#(N/[AD]|NV|\S+[!?])$' THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('"%s" is the error of a formula, not an ID', left(v_name, 80)),
-            HINT    = 'Mend the formula in that cell, or delete the row.';
-    END IF;
-    RETURN pglimit.put_override(v_row ->> 'key', v_row ->> 'workspace', v_row ->> 'policy',
-                                pglimit.sheet_number(v_row ->> 'max_requests', p_delimiter),
-                                pglimit.read_expiry(v_row ->> 'expires_at', p_zone), v_row ->> 'reason');
+    v_text  := regexp_replace(v_text, '^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ', '', 'i');
+    v_text  := regexp_replace(v_text, '^(20\d\d)(\d\d)(\d\d)(?!\d)', '\1-\2-\3');
+    v_parts := regexp_match(v_text,
+        '^(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?([-/.] ?| |(?=[a-z]))(\d\d?|[a-z]{3,9})(?:st|nd|rd|th)?(?:[-/.,]{1,2} ?| |(?<=[a-z]))(\d{1,4})(?![\d:])(.*)$', 'i');
+    v_named := v_parts[1] || v_parts[3] ~* '[a-z]';
+
+    RETURN QUERY
+    SELECT format('%s-%s-%s', n.year, to_char(n.month, 'FM00'), to_char(n.day, 'FM00')), o.name,
+           CASE WHEN NOT v_named AND length(v_parts[1]) <= 2 THEN left(v_parts[2], 1) END, v_parts[5]
+    FROM (VALUES ('DMY', v_parts[4], v_parts[3], v_parts[1]),
+                 ('MDY', v_parts[4], v_parts[1], v_parts[3]),
+                 ('YMD', v_parts[1], v_parts[3], v_parts[4])) AS o (name, year, month, day),
+    LATERAL (SELECT CASE WHEN o.year ~ '^\d\d(\d\d)?$' THEN right('20' || o.year, 4)::integer END,
+                    CASE WHEN NOT v_named THEN CASE WHEN length(o.month) <= 2 THEN o.month::integer END
+                         ELSE (SELECT m FROM generate_series(1, 12) AS m
+                               WHERE starts_with(to_char(make_date(2000, m, 1), 'month'), lower(o.month COLLATE "C"))) END,
+                    CASE WHEN length(o.day) <= 2 THEN o.day::integer END) AS n (year, month, day)
+    WHERE n.year IS NOT NULL AND n.month BETWEEN 1 AND 12 AND n.day BETWEEN 1 AND 31
+      -- A short year comes first only among numbers, and only if it is not over: 14/03/31 is not in 2014.
+      AND (o.name <> 'YMD' OR length(o.year) = 4 OR NOT v_named AND n.year >= extract(year FROM pglimit.clock()) - 1);
 END $$;
 
--- Loads each row below the header. One exception handler covers all rows, because a
+-- Returns the orders that fit every date of a column, for each separator by itself, as in "/DMY".
+-- 14.03.2099 says nothing about 04/05/2099, which somebody else may have typed.
+CREATE FUNCTION pglimit.date_orders(p_cells text[]) RETURNS text[]
+LANGUAGE sql
+BEGIN ATOMIC
+    WITH readings AS (
+        SELECT cell, r.separator, r.date_order
+        FROM (SELECT DISTINCT unnest(p_cells)) AS c (cell), pglimit.date_readings(cell) AS r WHERE r.separator IS NOT NULL
+    )
+    SELECT ARRAY(SELECT separator || date_order FROM readings r GROUP BY separator, date_order
+                 HAVING count(*) = (SELECT count(DISTINCT cell) FROM readings WHERE separator = r.separator));
+END;
+
+-- Returns an expiry in the spelling that read_expiry takes, or NULL for none. A date alone stays
+-- alone. p_order is the order that the person gave, and p_orders are those that fit the column.
+CREATE FUNCTION pglimit.year_first(p_cell text, p_order text, p_orders text[]) RETURNS text
+LANGUAGE plpgsql
+SET standard_conforming_strings = on AS $$
+DECLARE
+    v_days    text[];
+    v_settled text[];
+    v_rest    text;
+BEGIN
+    IF p_cell IS NULL OR lower(p_cell COLLATE "C") = ANY (ARRAY['never', 'none', 'no expiry', 'permanent', 'null', 'n/a', '-']) THEN
+        RETURN NULL;
+    END IF;
+
+    SELECT array_agg(DISTINCT r.day), array_agg(DISTINCT r.day) FILTER (WHERE r.separator || r.date_order = ANY (p_orders)), min(r.rest)
+    INTO v_days, v_settled, v_rest
+    FROM pglimit.date_readings(p_cell) AS r WHERE r.separator IS NULL OR r.date_order = coalesce(p_order, r.date_order);
+    IF v_days IS NULL AND p_cell ~ '^[0-9]{5}([.,][0-9]+)?$' THEN
+        -- Workbooks count these from 1900 or from 1904, and the file does not say which.
+        RAISE invalid_datetime_format USING
+            MESSAGE = format('expires_at "%s" is a spreadsheet''s day number, not a date', left(p_cell, 80)),
+            HINT    = 'Format the column as yyyy-mm-dd hh:mm, and save the file again.';
+    ELSIF v_days IS NULL THEN
+        RAISE invalid_datetime_format USING
+            MESSAGE = format('expires_at "%s" is not a date%s', left(p_cell, 80), ' in the order ' || p_order),
+            HINT    = 'Write it like 2030-03-14 18:00 or 14 Mar 2030, or leave it empty for no expiry.';
+    ELSIF cardinality(v_days) > 1 AND cardinality(v_settled) IS DISTINCT FROM 1 THEN
+        RAISE invalid_datetime_format USING
+            MESSAGE = format('expires_at "%s" could be %s, and the other dates do not settle the order of day and month',
+                             left(p_cell, 80), array_to_string(v_days, ' or ')),
+            HINT    = 'Pass date_order => ''DMY'' or ''MDY'', or format the column as yyyy-mm-dd hh:mm.';
+    END IF;
+
+    v_rest := regexp_replace(v_rest, '^\.?(?:,? (?:at )?|T(?=\d))?', '', 'i');
+    v_rest := regexp_replace(v_rest, '^(\d\d?)( ?[AP]M)', '\1:00\2', 'i');
+    -- In a sheet, UTC+2 is east of Greenwich, as it is everywhere but in POSIX.
+    v_rest := regexp_replace(v_rest, '(?:UTC|GMT) ?(?=[+-])', '', 'i');
+    RETURN concat_ws(' ', coalesce(v_settled[1], v_days[1]), nullif(v_rest, ''));
+END $$;
+
+-- Reads what year_first returned. A date alone lasts to its last second, in p_zone or else in UTC.
+CREATE FUNCTION pglimit.sheet_expiry(p_text text, p_zone text, OUT expires_at timestamptz, OUT is_whole_day boolean)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    is_whole_day := strpos(p_text, ' ') = 0;
+    IF p_zone IS NULL AND p_text ~* ' [0-9:.]+( ?[AP]M)?$' THEN
+        RAISE invalid_datetime_format USING
+            MESSAGE = format('expires_at "%s" has no time zone', left(p_text, 80)),
+            HINT    = 'Pass the zone of the sheet''s times, as in time_zone => ''Europe/Berlin''.';
+    END IF;
+    expires_at := CASE WHEN is_whole_day THEN pglimit.read_expiry(p_text || ' 23:59:59', coalesce(p_zone, 'UTC'))
+                       ELSE pglimit.read_expiry(p_text, p_zone) END;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- spreadsheet.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Loading overrides from a spreadsheet. The sheet arrives as one text, because
+-- COPY has to be told the delimiter and the columns, and reads times by the
+-- session's date style and zone.
+
+-- Sets an override for each record. One exception handler covers all rows, because a
 -- subtransaction for each would slow other sessions' snapshots until this one commits.
-CREATE FUNCTION pglimit.load_rows(p_sheet text, p_delimiter text, p_zone text)
+CREATE FUNCTION pglimit.load_records(p_records pglimit.sheet_record[], p_delimiter text, p_zone text, p_order text)
 RETURNS TABLE (row_number integer, change pglimit.limit_change)
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_cells   text[];
-    v_columns text[];
-    v_hint    text;
+    r            pglimit.sheet_record;
+    v_marks      text;
+    v_orders     text[];
+    v_described  integer; -- the first row that has a plan beside its key or workspace
+    v_expiry     record;
+    v_whole_days boolean;
+    v_hint       text;
 BEGIN
-    FOR row_number, v_cells IN SELECT * FROM pglimit.sheet_rows(p_sheet, p_delimiter) LOOP
-        -- Blank rows are skipped, and so is a title: a row with one cell above the header.
-        CONTINUE WHEN cardinality(array_remove(v_cells, NULL)) < CASE WHEN v_columns IS NULL THEN 2 ELSE 1 END;
-        IF v_columns IS NULL THEN
-            v_columns := pglimit.sheet_columns(v_cells);
-        ELSE
-            change := pglimit.load_row(v_columns, v_cells, p_delimiter, p_zone);
-            RETURN NEXT;
+    -- A comma that separates the cells is not the decimal mark.
+    SELECT concat(p_delimiter, pglimit.thousands_mark(array_agg(s.max_requests))), pglimit.date_orders(array_agg(s.expires_at)),
+           min(s.row_number) FILTER (WHERE s.plan IS NOT NULL AND coalesce(s.key, s.workspace) IS NOT NULL)
+    INTO v_marks, v_orders, v_described FROM unnest(p_records) AS s;
+
+    -- A row that repeats an earlier one in every cell is loaded once.
+    FOR r IN
+        SELECT min(s.row_number), s.key, s.workspace, s.plan, s.policy, s.max_requests, s.at_least, s.expires_at, s.reason
+        FROM unnest(p_records) AS s GROUP BY 2, 3, 4, 5, 6, 7, 8, 9 ORDER BY 1
+    LOOP
+        row_number := r.row_number;
+        IF v_described IS NOT NULL THEN
+            -- The column says which plan each customer is on. A missing key must not change that whole plan.
+            IF r.plan IS NOT NULL AND coalesce(r.key, r.workspace) IS NULL THEN
+                RAISE invalid_parameter_value USING
+                    MESSAGE = format('plan "%s" stands alone here, but beside a key or workspace in row %s', left(r.plan, 80), v_described),
+                    HINT    = 'Fill in this row''s key or workspace. To change the whole plan, use a sheet that has plans only in rows of their own.';
+            END IF;
+            r.plan := NULL;
         END IF;
+        PERFORM pglimit.check_sheet_name(coalesce(r.key, r.workspace, r.plan));
+        v_expiry     := pglimit.sheet_expiry(pglimit.year_first(r.expires_at, p_order, v_orders), p_zone);
+        v_whole_days := v_whole_days OR v_expiry.is_whole_day;
+        IF r.plan IS NOT NULL OR pglimit.sheet_flag(r.at_least) THEN
+            RAISE invalid_parameter_value USING MESSAGE = 'a sheet cannot set a plan''s limit or at_least';
+        END IF;
+        change := pglimit.put_override(r.key, r.workspace, r.policy, pglimit.sheet_number(r.max_requests, v_marks), v_expiry.expires_at, r.reason);
+        RETURN NEXT;
     END LOOP;
+
+    IF v_described IS NOT NULL THEN
+        RAISE NOTICE 'the column "plan" is left out, because it stands beside keys or workspaces: no plan''s limit is changed';
+    END IF;
+    IF v_whole_days THEN
+        RAISE NOTICE 'an expiry with no time of day lasts to the end of that day in %', coalesce(p_zone, 'UTC');
+    END IF;
 EXCEPTION WHEN data_exception THEN
     GET STACKED DIAGNOSTICS v_hint = PG_EXCEPTION_HINT;
-    RAISE USING ERRCODE = SQLSTATE, MESSAGE = concat('row ' || row_number || ': ', SQLERRM), HINT = ltrim(v_hint || ' Nothing was loaded.');
+    PERFORM pglimit.refuse_row(row_number, SQLSTATE, SQLERRM, v_hint);
 END $$;
 
-CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL) RETURNS SETOF pglimit.limit_change
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '2s'
-SET standard_conforming_strings = on AS $$
+-- Refuses two rows that set the same override. p_rows holds the row of each change.
+CREATE FUNCTION pglimit.check_no_rival_rows(p_changes pglimit.limit_change[], p_rows integer[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_delimiter text;
-    v_changes   pglimit.limit_change[];
-    v_numbers   integer[];
-    v_twice     record;
+    v_twice record;
 BEGIN
-    IF octet_length(sheet) > 1000000 THEN
-        RAISE program_limit_exceeded USING
-            MESSAGE = format('the sheet has %s bytes, must have at most 1000000', octet_length(sheet)),
-            HINT    = 'Load it in parts.';
-    END IF;
-
-    -- Every sheet has a column max_requests, so the character beside that name is the delimiter.
-    sheet       := regexp_replace(regexp_replace(sheet, '^\ufeff', ''), '\r\n?', E'\n', 'g');
-    v_delimiter := substring(substring(sheet FROM '(?in)[,;|\t][" \u00a0]*max.requests|^[" \u00a0]*max.requests[" \u00a0]*[,;|\t]') FROM '[,;|\t]');
-    IF v_delimiter IS NULL THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = CASE WHEN pglimit.trimmed(sheet) IS NULL THEN 'the sheet is empty' ELSE 'the sheet has no header row with a column max_requests' END,
-            HINT    = 'Save it as CSV UTF-8, with a first row that names max_requests, and key or workspace.';
-    END IF;
-
-    SELECT array_agg(change), array_agg(row_number) INTO v_changes, v_numbers FROM pglimit.load_rows(sheet, v_delimiter, time_zone);
-    IF v_changes IS NULL THEN
-        RAISE bad_copy_file_format USING MESSAGE = 'the sheet has no rows below its header';
-    END IF;
-
-    SELECT c.key, c.workspace, c.policy, array_agg(v_numbers[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
-    FROM unnest(v_changes) WITH ORDINALITY AS c
+    SELECT c.key, c.workspace, c.policy, array_agg(p_rows[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
+    FROM unnest(p_changes) WITH ORDINALITY AS c
     GROUP BY c.key, c.workspace, c.policy, c.expires_at IS NULL HAVING count(*) > 1
     ORDER BY numbers LIMIT 1;
     IF FOUND THEN
@@ -3970,9 +4285,71 @@ BEGIN
                              v_twice.policy, pglimit.subject_in_words(v_twice.key, v_twice.workspace)),
             HINT    = 'Keep one of them. Nothing was loaded.';
     END IF;
+END $$;
+
+-- Gives one warning for all the subjects that may be mistyped.
+CREATE FUNCTION pglimit.warn_of_idle_rows(p_changes pglimit.limit_change[], p_rows integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_idle text[] := ARRAY(
+        SELECT format('%s (row %s)', pglimit.subject_in_words(c.key, c.workspace), min(p_rows[c.ordinality]))
+        FROM unnest(p_changes) WITH ORDINALITY AS c
+        GROUP BY c.key, c.workspace HAVING NOT pglimit.has_recent_traffic(c.key, c.workspace)
+        ORDER BY min(c.ordinality));
+BEGIN
+    IF v_idle <> '{}' THEN
+        RAISE WARNING 'these have no recent traffic: %', pglimit.list_in_words(v_idle, 300)
+            USING HINT = 'Their limits are set. Check the spelling: letter case matters, a key goes by its ID, '
+                         'and a spreadsheet drops the zeros at the start of a number.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL, date_order text DEFAULT NULL)
+RETURNS SETOF pglimit.limit_change
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET lock_timeout = '2s'
+SET jit = off
+SET standard_conforming_strings = on AS $$
+DECLARE
+    v_order     text := upper(pglimit.trimmed(date_order) COLLATE "C");
+    v_delimiter text;
+    v_records   pglimit.sheet_record[];
+    v_changes   pglimit.limit_change[];
+    v_rows      integer[];
+BEGIN
+    IF octet_length(sheet) > 1000000 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('the sheet has %s bytes, must have at most 1000000', octet_length(sheet)),
+            HINT    = 'Load it in parts.';
+    ELSIF v_order NOT IN ('DMY', 'MDY', 'YMD') THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('date_order is %L, must be DMY, MDY or YMD', left(date_order, 80));
+    ELSIF sheet ~ '^\u00ef\u00bb\u00bf' AND getdatabaseencoding() = 'UTF8' THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = 'the sheet is UTF-8, but was read in another encoding',
+            HINT    = 'In psql, enter \encoding UTF8 and read the file again.';
+    END IF;
+
+    sheet       := regexp_replace(replace(sheet, convert_from('\xefbbbf', 'UTF8'), ''), '\r+\n|\r', E'\n', 'g');
+    v_delimiter := pglimit.sheet_delimiter(sheet);
+    IF v_delimiter IS NULL THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = CASE WHEN pglimit.trimmed(sheet) IS NULL THEN 'the sheet is empty' ELSE 'the sheet has no header row with a column max_requests' END,
+            HINT    = 'Save it as CSV UTF-8, not as a workbook or Unicode Text, with a row that names max_requests, and key, workspace or plan.';
+    END IF;
+
+    v_records := ARRAY(SELECT r FROM pglimit.sheet_records(sheet, v_delimiter) AS r);
+    IF v_records = '{}' THEN
+        RAISE bad_copy_file_format USING MESSAGE = 'the sheet has no rows below its header';
+    END IF;
+
+    SELECT array_agg(change), array_agg(row_number) INTO v_changes, v_rows
+    FROM pglimit.load_records(v_records, v_delimiter, pglimit.trimmed(time_zone), v_order);
+    PERFORM pglimit.check_no_rival_rows(v_changes, v_rows);
+    PERFORM pglimit.warn_of_idle_rows(v_changes, v_rows);
     RETURN QUERY SELECT * FROM unnest(v_changes);
 END $$;
-COMMENT ON FUNCTION pglimit.load_overrides IS 'Sets an override for each row of a CSV text, or for none. time_zone is for expiries that name none. Returns the old and the new limits.';
+COMMENT ON FUNCTION pglimit.load_overrides IS 'Sets an override for each row of a CSV text, or for none. time_zone is for expiries that name none, and date_order (DMY or MDY) for dates such as 03/04/2030. Returns the old and the new limits.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -4416,11 +4793,28 @@ BEGIN
     DROP TRIGGER bound_idle_time ON pglimit.overrides;
     DROP FUNCTION pglimit.bound_idle_time;
     DROP FUNCTION pglimit.load_overrides;
-    DROP FUNCTION pglimit.load_rows;
-    DROP FUNCTION pglimit.load_row;
+    DROP FUNCTION pglimit.warn_of_idle_rows;
+    DROP FUNCTION pglimit.check_no_rival_rows;
+    DROP FUNCTION pglimit.load_records;
+    DROP FUNCTION pglimit.sheet_expiry;
+    DROP FUNCTION pglimit.year_first;
+    DROP FUNCTION pglimit.date_orders;
+    DROP FUNCTION pglimit.date_readings;
+    DROP FUNCTION pglimit.check_sheet_name;
+    DROP FUNCTION pglimit.sheet_flag;
     DROP FUNCTION pglimit.sheet_number;
+    DROP FUNCTION pglimit.thousands_mark;
+    DROP FUNCTION pglimit.sheet_records;
+    DROP TYPE pglimit.sheet_record;
+    DROP FUNCTION pglimit.refuse_row;
+    DROP FUNCTION pglimit.list_in_words;
+    DROP FUNCTION pglimit.check_alignment;
     DROP FUNCTION pglimit.sheet_columns;
+    DROP FUNCTION pglimit.is_typo;
+    DROP FUNCTION pglimit.known_columns;
+    DROP FUNCTION pglimit.bare_heading;
     DROP FUNCTION pglimit.sheet_rows;
+    DROP FUNCTION pglimit.sheet_delimiter;
     DROP FUNCTION pglimit.clear_limit;
     DROP FUNCTION pglimit.set_limit;
     DROP FUNCTION pglimit.warn_of_no_effect;

@@ -48,6 +48,8 @@ var sources = []string{
 	"usage.sql",
 	"quota_usage.sql",
 	"limits.sql",
+	"sheet_layout.sql",
+	"sheet_cells.sql",
 	"spreadsheet.sql",
 	"idle_edits.sql",
 	"idempotency.sql",

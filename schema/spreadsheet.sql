@@ -2,169 +2,69 @@
 -- COPY has to be told the delimiter and the columns, and reads times by the
 -- session's date style and zone.
 
--- Splits CSV into rows of trimmed cells, NULL where empty. A quoted cell may hold
--- delimiters, line breaks and doubled quotes, and may have spaces around it.
-CREATE FUNCTION pglimit.sheet_rows(p_sheet text, p_delimiter text) RETURNS TABLE (row_number integer, cells text[])
-LANGUAGE plpgsql IMMUTABLE
-SET standard_conforming_strings = on AS $$
-DECLARE
-    v_token text;
-    v_cell  text;
-BEGIN
-    row_number := 1;
-    FOR v_token IN
-        SELECT m[1] FROM regexp_matches(p_sheet || E'\n',
-            format('(?:[ \u00a0]*"(?:[^"]|"")*")?[^%1$s\n]*[%1$s\n]', p_delimiter), 'g') AS m
-    LOOP
-        v_cell := pglimit.trimmed(left(v_token, -1));
-        IF v_cell ~ '^"(?:[^"]|"")*"$' THEN
-            v_cell := pglimit.trimmed(replace(substr(left(v_cell, -1), 2), '""', '"'));
-        ELSIF v_cell LIKE '"%' THEN
-            RAISE bad_copy_file_format USING
-                MESSAGE = format('row %s: a quote is not closed at the end of the cell %s', row_number, to_json(left(v_cell, 80))),
-                HINT    = 'Save the file again from the spreadsheet, as CSV UTF-8.';
-        END IF;
-        cells := array_append(cells, v_cell);
-        IF right(v_token, 1) = E'\n' THEN
-            RETURN NEXT;
-            row_number := row_number + 1;
-            cells      := NULL;
-        END IF;
-    END LOOP;
-END $$;
-
--- Returns a header's cells as column names. An unknown one is refused, because a
--- misspelt expires_at would otherwise make every override a standing one.
-CREATE FUNCTION pglimit.sheet_columns(p_cells text[]) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    v_known   text[] := '{key,workspace,policy,max_requests,expires_at,reason}';
-    v_columns text[] := ARRAY(SELECT lower(regexp_replace(cell COLLATE "C", '[' || pglimit.blank_characters() || '-]+', '_', 'g'))
-                              FROM unnest(p_cells) AS cell);
-    v_column  text;
-BEGIN
-    FOREACH v_column IN ARRAY array_remove(v_columns, NULL) LOOP
-        IF v_column <> ALL (v_known) OR cardinality(array_positions(v_columns, v_column)) > 1 THEN
-            RAISE bad_copy_file_format USING
-                MESSAGE = format('the column "%s" is %s', left(v_column, 80),
-                                 CASE WHEN v_column = ANY (v_known) THEN 'there twice' ELSE 'unknown' END),
-                HINT    = format('Rename or delete it. The columns are %s.', array_to_string(v_known, ', '));
-        END IF;
-    END LOOP;
-    RETURN v_columns;
-END $$;
-
--- Reads a whole number as spreadsheets format it. 1.500 is 1500 in Berlin and 1.5
--- in Boston, so a single point or comma before three digits is refused. The exception
--- is a sheet whose cells that character separates, since it cannot be the decimal mark there.
-CREATE FUNCTION pglimit.sheet_number(p_cell text, p_delimiter text) RETURNS bigint
-LANGUAGE plpgsql IMMUTABLE
-SET standard_conforming_strings = on AS $$
-DECLARE
-    v_parts  text[] := regexp_match(p_cell COLLATE "C",
-        '^([0-9]+|[1-9][0-9]{0,2}(?:(?:,[0-9]{3})+|(?:\.[0-9]{3})+|(?:[ \u00a0\u2009\u202f''\u2019][0-9]{3})+))([.,]00?)?$');
-    v_digits text   := regexp_replace(v_parts[1], '[^0-9]', '', 'g');
-BEGIN
-    IF p_cell ~ '^[0-9]{1,3}[.,][0-9]{3}$' AND strpos(p_cell, p_delimiter) = 0 THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests "%s" could have a thousands separator or a decimal mark', p_cell),
-            HINT    = 'Format the column as a plain number, with no separator.';
-    ELSIF v_digits IS NULL OR length(v_digits) > 20 OR v_digits::numeric > pglimit.highest_limit() THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('max_requests is %s, must be a whole number from 0 to %s',
-                             coalesce('"' || left(p_cell, 80) || '"', 'empty'), pglimit.highest_limit());
-    END IF;
-    RETURN v_digits;
-END $$;
-
-CREATE FUNCTION pglimit.load_row(p_columns text[], p_cells text[], p_delimiter text, p_zone text) RETURNS pglimit.limit_change
-LANGUAGE plpgsql
-SET standard_conforming_strings = on AS $$
-DECLARE
-    v_row   jsonb := (SELECT jsonb_object_agg(coalesce(name, ''), cell) FROM unnest(p_columns, p_cells) AS c (name, cell) WHERE cell IS NOT NULL);
-    v_name  text  := coalesce(v_row ->> 'key', v_row ->> 'workspace');
-    v_next  text  := p_cells[array_position(p_columns, 'max_requests') + 1];
-BEGIN
-    IF v_row ? '' OR cardinality(p_cells) > cardinality(p_columns) THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = format('the cell %s has no column name above it', to_json(left(coalesce(v_row ->> '', ''), 80))),
-            HINT    = format('A cell that holds %s needs quotes around it.', to_json(p_delimiter));
-    ELSIF p_delimiter = ',' AND v_next = v_row ->> 'reason' AND (v_row ->> 'max_requests') || ',' || v_next ~ '^[1-9][0-9]{0,2},[0-9]00$' THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = format('%s,%s could be one number, or a limit and its reason', v_row ->> 'max_requests', v_next),
-            HINT    = 'Write the number with no separator, or add a word to the reason.';
-    ELSIF v_name ~ '^[0-9]([.,][0-9]+)?E\+[0-9]+$' THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('"%s" is a long ID that the spreadsheet has rounded', v_name),
-            HINT    = 'Format the column as text, and enter the IDs again.';
-    ELSIF v_name ~ '^#(N/[AD]|NV|\S+[!?])$' THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('"%s" is the error of a formula, not an ID', left(v_name, 80)),
-            HINT    = 'Mend the formula in that cell, or delete the row.';
-    END IF;
-    RETURN pglimit.put_override(v_row ->> 'key', v_row ->> 'workspace', v_row ->> 'policy',
-                                pglimit.sheet_number(v_row ->> 'max_requests', p_delimiter),
-                                pglimit.read_expiry(v_row ->> 'expires_at', p_zone), v_row ->> 'reason');
-END $$;
-
--- Loads each row below the header. One exception handler covers all rows, because a
+-- Sets an override for each record. One exception handler covers all rows, because a
 -- subtransaction for each would slow other sessions' snapshots until this one commits.
-CREATE FUNCTION pglimit.load_rows(p_sheet text, p_delimiter text, p_zone text)
+CREATE FUNCTION pglimit.load_records(p_records pglimit.sheet_record[], p_delimiter text, p_zone text, p_order text)
 RETURNS TABLE (row_number integer, change pglimit.limit_change)
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_cells   text[];
-    v_columns text[];
-    v_hint    text;
+    r            pglimit.sheet_record;
+    v_marks      text;
+    v_orders     text[];
+    v_described  integer; -- the first row that has a plan beside its key or workspace
+    v_expiry     record;
+    v_whole_days boolean;
+    v_hint       text;
 BEGIN
-    FOR row_number, v_cells IN SELECT * FROM pglimit.sheet_rows(p_sheet, p_delimiter) LOOP
-        -- Blank rows are skipped, and so is a title: a row with one cell above the header.
-        CONTINUE WHEN cardinality(array_remove(v_cells, NULL)) < CASE WHEN v_columns IS NULL THEN 2 ELSE 1 END;
-        IF v_columns IS NULL THEN
-            v_columns := pglimit.sheet_columns(v_cells);
-        ELSE
-            change := pglimit.load_row(v_columns, v_cells, p_delimiter, p_zone);
-            RETURN NEXT;
+    -- A comma that separates the cells is not the decimal mark.
+    SELECT concat(p_delimiter, pglimit.thousands_mark(array_agg(s.max_requests))), pglimit.date_orders(array_agg(s.expires_at)),
+           min(s.row_number) FILTER (WHERE s.plan IS NOT NULL AND coalesce(s.key, s.workspace) IS NOT NULL)
+    INTO v_marks, v_orders, v_described FROM unnest(p_records) AS s;
+
+    -- A row that repeats an earlier one in every cell is loaded once.
+    FOR r IN
+        SELECT min(s.row_number), s.key, s.workspace, s.plan, s.policy, s.max_requests, s.at_least, s.expires_at, s.reason
+        FROM unnest(p_records) AS s GROUP BY 2, 3, 4, 5, 6, 7, 8, 9 ORDER BY 1
+    LOOP
+        row_number := r.row_number;
+        IF v_described IS NOT NULL THEN
+            -- The column says which plan each customer is on. A missing key must not change that whole plan.
+            IF r.plan IS NOT NULL AND coalesce(r.key, r.workspace) IS NULL THEN
+                RAISE invalid_parameter_value USING
+                    MESSAGE = format('plan "%s" stands alone here, but beside a key or workspace in row %s', left(r.plan, 80), v_described),
+                    HINT    = 'Fill in this row''s key or workspace. To change the whole plan, use a sheet that has plans only in rows of their own.';
+            END IF;
+            r.plan := NULL;
         END IF;
+        PERFORM pglimit.check_sheet_name(coalesce(r.key, r.workspace, r.plan));
+        v_expiry     := pglimit.sheet_expiry(pglimit.year_first(r.expires_at, p_order, v_orders), p_zone);
+        v_whole_days := v_whole_days OR v_expiry.is_whole_day;
+        IF r.plan IS NOT NULL OR pglimit.sheet_flag(r.at_least) THEN
+            RAISE invalid_parameter_value USING MESSAGE = 'a sheet cannot set a plan''s limit or at_least';
+        END IF;
+        change := pglimit.put_override(r.key, r.workspace, r.policy, pglimit.sheet_number(r.max_requests, v_marks), v_expiry.expires_at, r.reason);
+        RETURN NEXT;
     END LOOP;
+
+    IF v_described IS NOT NULL THEN
+        RAISE NOTICE 'the column "plan" is left out, because it stands beside keys or workspaces: no plan''s limit is changed';
+    END IF;
+    IF v_whole_days THEN
+        RAISE NOTICE 'an expiry with no time of day lasts to the end of that day in %', coalesce(p_zone, 'UTC');
+    END IF;
 EXCEPTION WHEN data_exception THEN
     GET STACKED DIAGNOSTICS v_hint = PG_EXCEPTION_HINT;
-    RAISE USING ERRCODE = SQLSTATE, MESSAGE = concat('row ' || row_number || ': ', SQLERRM), HINT = ltrim(v_hint || ' Nothing was loaded.');
+    PERFORM pglimit.refuse_row(row_number, SQLSTATE, SQLERRM, v_hint);
 END $$;
 
-CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL) RETURNS SETOF pglimit.limit_change
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '2s'
-SET standard_conforming_strings = on AS $$
+-- Refuses two rows that set the same override. p_rows holds the row of each change.
+CREATE FUNCTION pglimit.check_no_rival_rows(p_changes pglimit.limit_change[], p_rows integer[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_delimiter text;
-    v_changes   pglimit.limit_change[];
-    v_numbers   integer[];
-    v_twice     record;
+    v_twice record;
 BEGIN
-    IF octet_length(sheet) > 1000000 THEN
-        RAISE program_limit_exceeded USING
-            MESSAGE = format('the sheet has %s bytes, must have at most 1000000', octet_length(sheet)),
-            HINT    = 'Load it in parts.';
-    END IF;
-
-    -- Every sheet has a column max_requests, so the character beside that name is the delimiter.
-    sheet       := regexp_replace(regexp_replace(sheet, '^\ufeff', ''), '\r\n?', E'\n', 'g');
-    v_delimiter := substring(substring(sheet FROM '(?in)[,;|\t][" \u00a0]*max.requests|^[" \u00a0]*max.requests[" \u00a0]*[,;|\t]') FROM '[,;|\t]');
-    IF v_delimiter IS NULL THEN
-        RAISE bad_copy_file_format USING
-            MESSAGE = CASE WHEN pglimit.trimmed(sheet) IS NULL THEN 'the sheet is empty' ELSE 'the sheet has no header row with a column max_requests' END,
-            HINT    = 'Save it as CSV UTF-8, with a first row that names max_requests, and key or workspace.';
-    END IF;
-
-    SELECT array_agg(change), array_agg(row_number) INTO v_changes, v_numbers FROM pglimit.load_rows(sheet, v_delimiter, time_zone);
-    IF v_changes IS NULL THEN
-        RAISE bad_copy_file_format USING MESSAGE = 'the sheet has no rows below its header';
-    END IF;
-
-    SELECT c.key, c.workspace, c.policy, array_agg(v_numbers[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
-    FROM unnest(v_changes) WITH ORDINALITY AS c
+    SELECT c.key, c.workspace, c.policy, array_agg(p_rows[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
+    FROM unnest(p_changes) WITH ORDINALITY AS c
     GROUP BY c.key, c.workspace, c.policy, c.expires_at IS NULL HAVING count(*) > 1
     ORDER BY numbers LIMIT 1;
     IF FOUND THEN
@@ -173,6 +73,68 @@ BEGIN
                              v_twice.policy, pglimit.subject_in_words(v_twice.key, v_twice.workspace)),
             HINT    = 'Keep one of them. Nothing was loaded.';
     END IF;
+END $$;
+
+-- Gives one warning for all the subjects that may be mistyped.
+CREATE FUNCTION pglimit.warn_of_idle_rows(p_changes pglimit.limit_change[], p_rows integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_idle text[] := ARRAY(
+        SELECT format('%s (row %s)', pglimit.subject_in_words(c.key, c.workspace), min(p_rows[c.ordinality]))
+        FROM unnest(p_changes) WITH ORDINALITY AS c
+        GROUP BY c.key, c.workspace HAVING NOT pglimit.has_recent_traffic(c.key, c.workspace)
+        ORDER BY min(c.ordinality));
+BEGIN
+    IF v_idle <> '{}' THEN
+        RAISE WARNING 'these have no recent traffic: %', pglimit.list_in_words(v_idle, 300)
+            USING HINT = 'Their limits are set. Check the spelling: letter case matters, a key goes by its ID, '
+                         'and a spreadsheet drops the zeros at the start of a number.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pglimit.load_overrides(sheet text, time_zone text DEFAULT NULL, date_order text DEFAULT NULL)
+RETURNS SETOF pglimit.limit_change
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET lock_timeout = '2s'
+SET jit = off
+SET standard_conforming_strings = on AS $$
+DECLARE
+    v_order     text := upper(pglimit.trimmed(date_order) COLLATE "C");
+    v_delimiter text;
+    v_records   pglimit.sheet_record[];
+    v_changes   pglimit.limit_change[];
+    v_rows      integer[];
+BEGIN
+    IF octet_length(sheet) > 1000000 THEN
+        RAISE program_limit_exceeded USING
+            MESSAGE = format('the sheet has %s bytes, must have at most 1000000', octet_length(sheet)),
+            HINT    = 'Load it in parts.';
+    ELSIF v_order NOT IN ('DMY', 'MDY', 'YMD') THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('date_order is %L, must be DMY, MDY or YMD', left(date_order, 80));
+    ELSIF sheet ~ '^\u00ef\u00bb\u00bf' AND getdatabaseencoding() = 'UTF8' THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = 'the sheet is UTF-8, but was read in another encoding',
+            HINT    = 'In psql, enter \encoding UTF8 and read the file again.';
+    END IF;
+
+    sheet       := regexp_replace(replace(sheet, convert_from('\xefbbbf', 'UTF8'), ''), '\r+\n|\r', E'\n', 'g');
+    v_delimiter := pglimit.sheet_delimiter(sheet);
+    IF v_delimiter IS NULL THEN
+        RAISE bad_copy_file_format USING
+            MESSAGE = CASE WHEN pglimit.trimmed(sheet) IS NULL THEN 'the sheet is empty' ELSE 'the sheet has no header row with a column max_requests' END,
+            HINT    = 'Save it as CSV UTF-8, not as a workbook or Unicode Text, with a row that names max_requests, and key, workspace or plan.';
+    END IF;
+
+    v_records := ARRAY(SELECT r FROM pglimit.sheet_records(sheet, v_delimiter) AS r);
+    IF v_records = '{}' THEN
+        RAISE bad_copy_file_format USING MESSAGE = 'the sheet has no rows below its header';
+    END IF;
+
+    SELECT array_agg(change), array_agg(row_number) INTO v_changes, v_rows
+    FROM pglimit.load_records(v_records, v_delimiter, pglimit.trimmed(time_zone), v_order);
+    PERFORM pglimit.check_no_rival_rows(v_changes, v_rows);
+    PERFORM pglimit.warn_of_idle_rows(v_changes, v_rows);
     RETURN QUERY SELECT * FROM unnest(v_changes);
 END $$;
-COMMENT ON FUNCTION pglimit.load_overrides IS 'Sets an override for each row of a CSV text, or for none. time_zone is for expiries that name none. Returns the old and the new limits.';
+COMMENT ON FUNCTION pglimit.load_overrides IS 'Sets an override for each row of a CSV text, or for none. time_zone is for expiries that name none, and date_order (DMY or MDY) for dates such as 03/04/2030. Returns the old and the new limits.';
