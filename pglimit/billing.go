@@ -119,7 +119,7 @@ func (l *Limiter) billUnanswered(j *batch.Job, cause error, admitted bool) (fate
 		counted, inDoubt := o.Err == nil && o.Admitted, errors.Is(o.Err, core.ErrMaybeDone)
 		switch {
 		case served == nil && counted:
-			l.billing.oweAll(&j.Request, o, -1)
+			l.billing.oweAll(j.Asked(), o, -1)
 		case served != nil && !counted && !inDoubt:
 			l.billing.oweAll(&j.Request, served, 1)
 		}

@@ -69,6 +69,13 @@ type Policy struct {
 	// Shadow makes the policy count and report as if enforced, but deny nothing.
 	Shadow bool
 
+	// Prefetch lets each instance spend up to 1% of what remains of a busy counter ahead of
+	// need, serve it from memory for up to 500 ms, and give back the rest. It is for large
+	// [Fixed] and [Rolling] limits with no Lockout or Burst. No more than the limit is ever
+	// admitted, but Remaining is approximate, what other instances hold can make a denial
+	// come early, and a Rolling window frees up later by a twentieth, at most by 500 ms.
+	Prefetch bool
+
 	// FailureMode replaces [Config.FailureMode] for this policy.
 	FailureMode FailureMode
 }
@@ -174,7 +181,7 @@ func (p Policy) validate() error {
 	case len(p.Unit) > maxUnitBytes || !cleanText(p.Unit):
 		return fmt.Errorf("field Unit is %.40q, must be up to %d bytes of printable text, with no space at either end", p.Unit, maxUnitBytes)
 	}
-	return cmp.Or(p.validateLength(), p.validateCapacity(), p.validateLockout(), p.validateBurst())
+	return cmp.Or(p.validateLength(), p.validateCapacity(), p.validateLockout(), p.validateBurst(), p.validatePrefetch())
 }
 
 func (p Policy) highestLimit() int {
@@ -239,6 +246,19 @@ func (p Policy) validateBurst() error {
 	return nil
 }
 
+func (p Policy) validatePrefetch() error {
+	switch {
+	case !p.Prefetch:
+	case p.Algorithm != Fixed && p.Algorithm != Rolling:
+		return errors.New("field Prefetch is set, but only a Fixed or Rolling window can prefetch")
+	case p.Lockout != 0:
+		return errors.New("fields Prefetch and Lockout are both set, but what is prefetched and never used could lock a key out")
+	case p.Burst != Burst{}:
+		return errors.New("fields Prefetch and Burst are both set, but what is prefetched and never used could open the burst")
+	}
+	return nil
+}
+
 func wholeSeconds(d, most time.Duration) bool {
 	return d >= time.Second && d <= most && d%time.Second == 0
 }
@@ -258,6 +278,6 @@ func newPolicy(index int, p Policy, namespace string) *policy {
 	return &policy{Policy: p, core: core.NewPolicy(index, core.Definition{
 		Name: name, Algorithm: algorithms[p.Algorithm], Per: scopes[p.Per], PerApp: p.PerApp,
 		Limit: int64(p.Limit), Capacity: int64(p.Capacity), Window: cmp.Or(p.Window, periods[p.Period]), Lockout: p.Lockout,
-		BurstFactor: p.Burst.Factor, BurstFor: p.Burst.For, Shadow: p.Shadow, Unit: p.Unit,
+		BurstFactor: p.Burst.Factor, BurstFor: p.Burst.For, Shadow: p.Shadow, Unit: p.Unit, LeaseFor: p.leaseFor(),
 	})}
 }

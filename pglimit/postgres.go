@@ -10,13 +10,15 @@ import (
 	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/denials"
 	"github.com/pglimit/pglimit/internal/pgutil"
+	"github.com/pglimit/pglimit/internal/prefetch"
 	"github.com/pglimit/pglimit/internal/store"
 	"github.com/pglimit/pglimit/internal/upkeep"
 )
 
-// postgres is the backend in production. A request meets the denial cache, waits in the
-// queue, and is decided by the store.
+// postgres is the backend in production. A request takes what it can from leases. The rest of
+// it meets the denial cache, waits in the queue, and is decided by the store.
 type postgres struct {
+	leases   *prefetch.Prefetcher // nil if no policy prefetches
 	cache    *denials.Cache
 	queue    *batch.Queue
 	store    *store.Store
@@ -53,6 +55,9 @@ func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env co
 		Overrides: &l.fallback.Overrides, Policies: failingLocally, SweepInterval: l.config.SweepInterval,
 	})
 	b.queue, b.durable = batch.New(l.queueConfig(b, false)), batch.New(l.queueConfig(b, true))
+	if l.config.prefetches() {
+		b.leases = prefetch.New(l.prefetchConfig(b))
+	}
 	return b, nil
 }
 
@@ -67,6 +72,13 @@ func (l *Limiter) queueConfig(b *postgres, durable bool) batch.Config {
 }
 
 func (b *postgres) do(ctx context.Context, j *batch.Job) error {
+	if b.leases != nil {
+		return b.leases.Do(ctx, j)
+	}
+	return b.ask(ctx, j)
+}
+
+func (b *postgres) ask(ctx context.Context, j *batch.Job) error {
 	if queued := b.begin(j); !queued {
 		return nil
 	}
@@ -76,7 +88,7 @@ func (b *postgres) do(ctx context.Context, j *batch.Job) error {
 // begin sets the job's outcome, or else queues it.
 func (b *postgres) begin(j *batch.Job) (queued bool) {
 	b.activity.Touch()
-	if j.Request.Op == core.Allow && b.cache.Deny(&j.Request, j.Start, &j.Outcome) {
+	if j.Request.Op == core.Allow && b.cache.Deny(j.Asked(), j.Start, &j.Outcome) {
 		return false
 	}
 	err := store.ErrFailing
@@ -112,6 +124,9 @@ func (b *postgres) failing() bool    { return b.store.FailingDurably() }
 func (b *postgres) failures() uint64 { return b.store.Failures() }
 
 func (b *postgres) close() {
+	if b.leases != nil {
+		b.leases.Close()
+	}
 	b.queue.Close()
 	b.durable.Close()
 	b.billing.wait()

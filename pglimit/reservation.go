@@ -1,6 +1,7 @@
 package pglimit
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"math/rand/v2"
@@ -122,7 +123,7 @@ func (res *Reservation) keep(j *batch.Job) {
 func receiptOf(r *core.Request, i int, o *core.Outcome) core.Receipt {
 	it, result := &r.Items[i], &o.Results[i]
 	receipt := core.Receipt{
-		Cost: it.Cost, PaidAt: o.At, Generation: result.Generation, Total: result.Total,
+		Cost: it.Cost, PaidAt: cmp.Or(result.PaidAt, o.At), Generation: result.Generation, Total: result.Total,
 		Limit: result.Limit, Capacity: memory.Capacity(it.Policy, result.Limit), Burst: result.Verdict == core.FromBurst,
 	}
 	if it.IsQuota() {

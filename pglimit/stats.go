@@ -16,8 +16,8 @@ type Stats struct {
 	// Policies has the outcomes of all decisions but peeks, in the order of [Config.Policies].
 	Policies []PolicyStats
 
-	// Latency is the time that a decision took, in seconds. It leaves out the denials
-	// that are answered from the cache, and the waiting in [Limiter.Wait].
+	// Latency is the time that a decision took, in seconds. It leaves out cached denials,
+	// admissions that were wholly prefetched, and the waiting in [Limiter.Wait].
 	Latency Histogram
 
 	// BatchSize is the number of requests in each database call that decided some.
@@ -104,8 +104,8 @@ func (o *outcomes) snapshot() Outcomes {
 	}
 }
 
-// yieldEvery is how many cached denials a policy gives before their caller yields. They never
-// block, so callers who loop on one would keep the lanes off the processors.
+// yieldEvery is how many answers from memory a policy gives before their caller yields. They
+// never block, so callers who loop on them would keep the lanes off the processors.
 const yieldEvery = 1024
 
 // record counts a decision in the statistics and the denial log.
@@ -133,7 +133,9 @@ func (l *Limiter) record(j *batch.Job, binding int, degraded bool) {
 		case result.Verdict == core.FromBurst:
 			counts.burst.Add(1)
 		default:
-			counts.admitted.Add(1)
+			if counts.admitted.Add(1)%yieldEvery == 0 && o.Cached {
+				runtime.Gosched()
+			}
 		}
 	}
 }

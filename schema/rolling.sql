@@ -4,6 +4,9 @@
 -- newest_at and total describe the newest slot, and slots holds the others, newest
 -- first. count is what the window held from window_start on. An update then changes
 -- only the front of the array, and PostgreSQL logs only the bytes that differ.
+--
+-- An instance that prefetches serves a cost for a moment after it has paid, so it asks for a
+-- span that is longer by that moment. The counter keeps the longest, for all who share it.
 
 -- The time of slot n, where 0 is the newest, and the total at its end.
 CREATE FUNCTION pglimit.slot_at(p_slots bigint[], p_newest_at timestamptz, n integer) RETURNS timestamptz
@@ -93,7 +96,7 @@ CREATE FUNCTION pglimit.rolling_charged(c pglimit.counters, t pglimit.terms, p_c
 RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN pglimit.with_state(c, t, c.span,
+    RETURN pglimit.with_state(c, t, greatest(c.span, t.span),
         p_window_start => pglimit.rolling_start(c, p_at),
         p_newest_at    => p_at,
         p_count        => pglimit.rolling_used(c, p_at) + p_cost,
@@ -181,7 +184,7 @@ BEGIN
         count        = pglimit.rolling_used(c, v_now) + excluded.count,
         total        = pglimit.wrapped(coalesce(c.total, 0) + excluded.count),
         slots        = pglimit.rolling_slots(c, v_now)
-    WHERE pglimit.suits_fast_path(c, v_now)
+    WHERE pglimit.suits_fast_path(c, v_now) AND c.span >= excluded.span
       AND pglimit.rolling_used(c, v_now) + excluded.count <= excluded.max_requests
     RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter,
               c.max_requests, c.max_requests - c.count, c.window_start + c.span, c.generation, c.total,

@@ -25,6 +25,7 @@ type Job struct {
 	done      chan struct{}
 	abandoned bool
 	late      chan *core.Outcome // nil unless it is followed
+	part      core.Request       // has no items unless only those are asked for
 }
 
 // NewJob returns a job that can be used for one request after another, while it is [Job.Reusable].
@@ -32,6 +33,33 @@ func NewJob() *Job { return &Job{done: make(chan struct{}, 1)} }
 
 // Reusable is false once the job has timed out or was cancelled, because a lane may still read its request.
 func (j *Job) Reusable() bool { return !j.abandoned }
+
+// Asked returns the request that is sent, and that the database's outcome is about.
+func (j *Job) Asked() *core.Request {
+	if len(j.part.Items) > 0 {
+		return &j.part
+	}
+	return &j.Request
+}
+
+// AskOnly narrows what is sent of a request that decides to some of its items, at least one.
+func (j *Job) AskOnly(keep func(item int) bool) {
+	items := j.part.Items[:0]
+	for i := range j.Request.Items {
+		if keep(i) {
+			items = append(items, j.Request.Items[i])
+		}
+	}
+	j.part = j.Request
+	j.part.Items = items
+}
+
+// AskAll undoes [Job.AskOnly], unless the job is no longer reusable.
+func (j *Job) AskAll() {
+	if j.Reusable() {
+		j.part.Items = j.part.Items[:0]
+	}
+}
 
 // Follow lets [Job.Late] tell what became of the job. Call it before the job is submitted.
 func (j *Job) Follow() {

@@ -113,7 +113,7 @@ func (ln *lane) send(jobs []*Job, deliver func(int, *core.Outcome)) {
 		if j.finished() {
 			j.finish(&core.Outcome{Err: errNeverSent})
 		} else {
-			ln.sent, ln.requests = append(ln.sent, j), append(ln.requests, &j.Request)
+			ln.sent, ln.requests = append(ln.sent, j), append(ln.requests, j.Asked())
 		}
 	}
 	if len(ln.requests) > 0 {

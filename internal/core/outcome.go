@@ -38,7 +38,8 @@ type Outcome struct {
 	// The decision was made between these two readings of the local clock.
 	Sent, Received Instant
 
-	// Cached marks a denial that was worked out from counters as they were at an earlier one.
+	// Cached marks an outcome that needed no call: an admission from leases, or a denial that
+	// was worked out from counters as they were at an earlier one.
 	Cached bool
 }
 
@@ -72,8 +73,9 @@ type Result struct {
 	Remaining int64 // of the burst, if that paid; negative past the limit
 	Reset     Time  // when Remaining next rises or, if the cost does not fit, when it will
 
-	// Generation and Total go into the receipt.
+	// These go into the receipt. PaidAt is 0 unless a lease has paid, before the decision.
 	Generation, Total int64
+	PaidAt            Time
 
 	// State is the counter, if it is a quota's or at least half spent, or the request is denied.
 	// BurstState is its burst, if the verdict depended on that. Neither may be changed.

@@ -60,6 +60,16 @@ type Definition struct {
 	BurstFor    time.Duration
 	Shadow      bool
 	Unit        string
+	LeaseFor    time.Duration // the longest that a lease lasts, or 0 if the policy does not prefetch
+}
+
+// Span is how long a counter holds a cost. A lease is served for up to LeaseFor after it was
+// paid for, so a rolling window that has leases must hold all costs for that much longer.
+func (d *Definition) Span() time.Duration {
+	if d.Algorithm == Rolling {
+		return d.Window + d.LeaseFor
+	}
+	return d.Window
 }
 
 // A Policy is a definition in use by one limiter.

@@ -208,7 +208,7 @@ func (m *meterArrays) add(c core.Counter) int32 {
 	m.algorithms = append(m.algorithms, string(p.Algorithm))
 	m.perKey = append(m.perKey, p.Per == core.PerKey)
 	m.shadow = append(m.shadow, p.Shadow)
-	m.spans = append(m.spans, p.Window)
+	m.spans = append(m.spans, p.Span())
 	m.limits = append(m.limits, p.Limit)
 	m.burstFactors = append(m.burstFactors, int4(p.BurstFactor))
 	m.capacities.add(pgtype.Int8{Int64: p.Capacity, Valid: true}, p.Capacity > 0)
