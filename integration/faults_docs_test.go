@@ -61,6 +61,12 @@ func TestOperationsPageSQL(t *testing.T) {
 	holder := func(t *testing.T, sql string) string {
 		return fmt.Sprintf(`(?m)^\[%d `, holdTransaction(t, db.URL, sql).Conn().PgConn().PID())
 	}
+	persistence := func(unlogged string) func(*testing.T) string {
+		return func(t *testing.T) string {
+			t.Cleanup(func() { expectValue(t, db, unlogged, unloggedRelations) })
+			return `^$`
+		}
+	}
 	// Each section sets its scene, and gives a pattern for what its SQL selects.
 	sections := map[string]func(*testing.T) string{
 		"Connections": func(*testing.T) string { return `\[pglimit [12]\]` },
@@ -79,7 +85,7 @@ func TestOperationsPageSQL(t *testing.T) {
 			return fmt.Sprintf(`(?s)%s.*%s|%[2]s.*%[1]s`, reader, editor)
 		},
 		"Locks": func(t *testing.T) string { return holder(t, "UPDATE pglimit.counters SET count = 0") },
-		"Publications": func(t *testing.T) string {
+		"Logical replication": func(t *testing.T) string {
 			db.Exec(t, "CREATE TABLE public.orders (id integer PRIMARY KEY); CREATE TABLE public.customers (id integer PRIMARY KEY)")
 			return `^$`
 		},
@@ -87,6 +93,8 @@ func TestOperationsPageSQL(t *testing.T) {
 			db.Exec(t, `UPDATE pglimit.policies SET conflicts_with = '{"max_requests": 5}' WHERE name = 'rolling'`)
 			return `^\[rolling 20 3600 {"max_requests": 5}\]\n$`
 		},
+		makeUnlogged:              persistence("counters"),
+		makeLogged:                persistence(""),
 		"Roll out in shadow mode": func(*testing.T) string { return `^\[key_123 default 5 [12]\]\n$` },
 		"Switch a policy off":     func(*testing.T) string { return `^$` },
 	}

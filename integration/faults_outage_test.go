@@ -93,17 +93,14 @@ func TestOutageStandbyPromoted(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			primary, db := testdb.NewServer(t, nil)
-			standby, err := primary.StartStandby(t.Context())
-			testdb.Require(t, err)
-			t.Cleanup(func() { requireFaultStep(t, standby.Close()) })
-			copied := testdb.Connect(t, db.URLAt(standby.Addr()))
+			standby, copied := startStandby(t, primary, db)
 
 			drill := startOutageDrill(t, db, db.URLAt(primary.Addr()+","+standby.Addr())+"&target_session_attrs=read-write")
-			ageCounts(t, db.Pool, copied, "pg_last_wal_replay_lsn()")
+			ageCounts(t, db.Pool, copied.Pool, "pg_last_wal_replay_lsn()")
 			requireFaultStep(t, lose(primary))
 			drill.endure()
 			requireFaultStep(t, standby.Promote(t.Context()))
-			drill.recover(copied)
+			drill.recover(copied.Pool)
 		})
 	}
 }
