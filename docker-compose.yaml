@@ -1,18 +1,19 @@
 # Two demo instances that share one limit, at 127.0.0.1:8080 and 127.0.0.1:8081.
 #
-#   docker compose up --build
+#   PROFILE=tiered docker compose up --build
 #   docker compose exec postgres psql -U postgres
 #   docker compose down --volumes
-name: pglimit
 
 # The database has no published port, so only these services can use the password.
 x-database-url: &database-url postgres://postgres:demo@postgres/postgres?sslmode=disable
+
+x-profile: &profile -profile=${PROFILE:-flat}
+x-psql: &psql -psql=docker compose exec postgres psql -U postgres
 
 x-demo: &demo
   build:
     context: .
     target: demo
-  command: ["-profile", "${PROFILE:-flat}"]
   environment:
     DATABASE_URL: *database-url
   depends_on:
@@ -41,10 +42,13 @@ services:
       postgres:
         condition: service_healthy
 
+  # Each listens on the port that it publishes, so that the address it prints is right.
   demo-1:
     <<: *demo
+    command: ["-addr=:8080", *profile, *psql]
     ports: ["127.0.0.1:8080:8080"]
 
   demo-2:
     <<: *demo
-    ports: ["127.0.0.1:8081:8080"]
+    command: ["-addr=:8081", *profile, *psql]
+    ports: ["127.0.0.1:8081:8081"]

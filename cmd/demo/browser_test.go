@@ -13,9 +13,6 @@ import (
 	"time"
 
 	"github.com/chromedp/chromedp"
-	"github.com/chromedp/chromedp/kb"
-
-	"github.com/pglimit/pglimit/internal/demotest"
 )
 
 var screenshots = flag.String("screenshots", "", "`folder` to save pictures of the page in")
@@ -26,9 +23,17 @@ type tab struct {
 	ctx context.Context
 }
 
-// open fails the test on any exception, and on anything that the page's
+// open loads the page, and waits until it shows the sample key.
+func open(t *testing.T, url string, width, height int64) tab {
+	t.Helper()
+	b := load(t, url, width, height)
+	b.await("#current-key", sample.key)
+	return b
+}
+
+// load fails the test on any exception, and on anything that the page's
 // security policy blocks, such as a file from elsewhere.
-func open(t *testing.T, demo *demotest.Demo, width, height int64) tab {
+func load(t *testing.T, url string, width, height int64) tab {
 	t.Helper()
 	ctx, closeBrowser := chromedp.NewContext(context.Background(), chromedp.WithAllocatorOptions(
 		chromedp.DisableGPU, chromedp.Flag("disable-component-update", true), chromedp.Flag("accept-lang", "en-US")))
@@ -46,8 +51,7 @@ func open(t *testing.T, demo *demotest.Demo, width, height int64) tab {
 		closeBrowser()
 		<-done
 	})
-	b.do(chromedp.EmulateViewport(width, height), chromedp.Navigate(demo.URL))
-	b.await("#current-key", "key_123")
+	b.do(chromedp.EmulateViewport(width, height), chromedp.Navigate(url))
 	return b
 }
 
@@ -76,9 +80,12 @@ func (b tab) require(condition string) {
 	}
 }
 
+// text returns what a reader sees of an element: nothing if it is hidden, a
+// plain space for a no-break one, and no marks of direction.
 func (b tab) text(selector string) string {
 	b.t.Helper()
-	return b.eval(fmt.Sprintf("document.querySelector(%q)?.textContent", selector))
+	text := b.eval(fmt.Sprintf(`((e) => e?.checkVisibility() ? e.textContent : "")(document.querySelector(%q))`, selector))
+	return strings.NewReplacer("\u00a0", " ", "\u2066", "", "\u2069", "").Replace(text)
 }
 
 func (b tab) awaitThat(selector, want string, matches func(got, want string) bool) {
@@ -105,6 +112,27 @@ func (b tab) click(selector string) {
 	b.do(chromedp.Click(chromedp.CSS(selector)))
 }
 
+func (b tab) set(selector, value string) {
+	b.t.Helper()
+	b.eval(fmt.Sprintf(`document.querySelector(%q).value = %q`, selector, value))
+}
+
+func (b tab) createKey(id, workspace string) {
+	b.t.Helper()
+	b.set("#key-id", id)
+	b.set("#workspace", workspace)
+	b.click("#key-form button")
+	b.await("#current-key", id)
+}
+
+// flood floods a row's route, and waits for the end.
+func (b tab) flood(row string) {
+	b.t.Helper()
+	label := b.text(row + ".flood")
+	b.click(row + ".flood")
+	b.await(row+".flood", label)
+}
+
 func (b tab) screenshot(name string) {
 	b.t.Helper()
 	if *screenshots == "" {
@@ -118,109 +146,4 @@ func (b tab) screenshot(name string) {
 	if err != nil {
 		b.t.Fatal(err)
 	}
-}
-
-const (
-	listRow   = "#routes li:nth-child(1) "
-	createRow = "#routes li:nth-child(2) "
-	exportRow = "#routes li:nth-child(4) "
-)
-
-func TestPageShowsAFloodAndARaise(t *testing.T) {
-	db, demo := start(t, "tiered")
-	db.FreezeClock(t, time.Now())
-	db.Exec(t, `INSERT INTO pglimit.overrides (key, policy, max_requests) VALUES ('key_123', 'standard', 100)`)
-	b := open(t, demo, 1200, 800)
-
-	b.click(exportRow + ".send")
-	b.await(exportRow+".remaining", "9")
-	b.awaitPart("#headers", "x-ratelimit-remaining: 9\n")
-	b.await("#body", `{"status":"accepted"}`)
-
-	b.click(listRow + ".flood")
-	b.await("#total-denied", "50")
-	b.await("#total-admitted", "101")
-	b.await("#total-burst", "100")
-	b.await("#status", "429 Too Many Requests")
-	b.awaitPart("#body", "RATE_LIMIT_EXCEEDED")
-	b.awaitPart(listRow+".countdown", "retry in ")
-	b.require(`["admitted", "burst", "denied"].every((outcome) => document.querySelector("#chart rect." + outcome))`)
-
-	db.Exec(t, b.text("#sql"))
-	b.await(listRow+".limit", "left of 1,100")
-	b.await(listRow+".remaining", "1,000")
-}
-
-func TestPageWorksByKeyboardAndKeepsAKeyAsText(t *testing.T) {
-	db, demo := start(t, "flat")
-	b := open(t, demo, 1200, 800)
-	const id = `<b>'x"`
-
-	// Tab selects a field's text, so typing replaces it.
-	b.do(chromedp.KeyEvent(kb.Tab + kb.Tab + " " + kb.Enter))
-	b.awaitPart("#problem", `"id" has 0 bytes`)
-	b.do(chromedp.KeyEvent(kb.Backspace + id + kb.Enter))
-	b.await("#current-key", id)
-	b.await("#problem", "")
-	b.awaitPart("#sql", `'<b>''x"'`)
-	b.require(`document.querySelector("#current-key *, #sql *") === null`)
-
-	b.do(chromedp.KeyEvent(kb.Tab + kb.Tab + kb.Tab + kb.Enter))
-	b.await(listRow+".remaining", "599")
-	b.awaitPart(listRow+".countdown", "more in ")
-	first := b.text(listRow + ".countdown")
-	b.awaitThat(listRow+".countdown", first, func(got, first string) bool { return got != first })
-
-	db.Exec(t, b.text("#sql"))
-	b.await(listRow+".limit", "left of 1,200")
-	b.require(`document.activeElement.matches("` + listRow + `.send")`)
-
-	b.do(chromedp.KeyEvent(kb.Tab + kb.Enter))
-	b.await(listRow+".flood", "Stop")
-	b.do(chromedp.KeyEvent(kb.Enter))
-	b.await(listRow+".flood", "Flood 1,500")
-	b.screenshot("keyboard")
-
-	demo.Kill()
-	b.awaitPart("#problem", "does not answer")
-}
-
-func TestPageInHebrewOnANarrowScreen(t *testing.T) {
-	db, demo := start(t, "tiered")
-	db.FreezeClock(t, time.Now())
-	b := open(t, demo, 320, 640)
-	const fits = `document.documentElement.scrollWidth <= innerWidth`
-	b.require(fits)
-	b.screenshot("narrow")
-
-	b.click("#language")
-	b.await("#routes-title", "נתיבים")
-	b.click(exportRow + ".flood")
-	b.await("#total-denied", "10")
-	b.require(`/^[א-ת]/.test(document.querySelector("#message").textContent)`)
-	b.require(`["main", "#message"].every((s) => document.querySelector(s).matches(":dir(rtl)"))`)
-	b.require(`["#sql", "#response", "#routes code"].every((s) => document.querySelector(s).matches(":dir(ltr)"))`)
-	b.require(`[...document.querySelectorAll("[data-text]")].every((element) => element.textContent)`)
-	b.require(fits)
-	b.screenshot("narrow-hebrew")
-	b.do(chromedp.EmulateViewport(1200, 800))
-	b.screenshot("wide-hebrew")
-}
-
-func TestPagePictureForTheManual(t *testing.T) {
-	if *screenshots == "" {
-		t.Skip("only with -screenshots")
-	}
-	_, demo := start(t, "tiered")
-	b := open(t, demo, 1200, 800)
-
-	b.click(exportRow + ".send")
-	for _, row := range []string{createRow, listRow} {
-		b.click(row + ".flood")
-		b.await(row+".flood", "Stop")
-		b.awaitPart(row+".flood", "Flood")
-		time.Sleep(3 * time.Second)
-	}
-	b.await("#status", "429 Too Many Requests")
-	b.screenshot("demo")
 }

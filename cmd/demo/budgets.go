@@ -1,54 +1,61 @@
 package main
 
 import (
-	"fmt"
+	"context"
 	"net/http"
-	"strings"
-	"unicode"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/pglimit/pglimit/pglimit"
 )
 
-// A call is a request that the live page can send.
-type call struct {
-	Method string `json:"method"`
-	Path   string `json:"path"`
-	Body   string `json:"body,omitempty"`
+// An overview is all that the live page shows of a key.
+type overview struct {
+	Profile  string   `json:"profile"`
+	Key      string   `json:"key"`
+	Degraded bool     `json:"degraded"`
+	Budgets  []budget `json:"budgets"`
+	Routes   []route  `json:"routes"`
 }
 
-const (
-	exampleApp = "office"
-	maxFlood   = 5000
-)
+// A budget is what a key has left under one policy.
+type budget struct {
+	Policy        string `json:"policy"`
+	Algorithm     string `json:"algorithm"`
+	WindowSeconds int    `json:"window_seconds,omitempty"`
+	Period        string `json:"period,omitempty"`
+	Unit          string `json:"unit,omitempty"`
+	PerWorkspace  bool   `json:"per_workspace"`
+	PerApp        bool   `json:"per_app"`
+
+	Enforced     bool   `json:"enforced"`
+	Allowed      bool   `json:"allowed"`
+	Limit        int    `json:"limit"`
+	Remaining    int    `json:"remaining"`
+	ResetAfterMS int64  `json:"reset_after_ms"`
+	Burst        *burst `json:"burst,omitempty"`
+
+	// SQL raises the limit, or resumes the policy if it is not enforced.
+	SQL string `json:"sql"`
+
+	decision pglimit.Decision
+	flood    int
+}
+
+// A route is an example with the number of requests that takes it past its tightest limit.
+type route struct {
+	example
+	Flood int `json:"flood"`
+}
 
 var (
-	listCall   = call{http.MethodGet, "/v1/office/documents", ""}
-	createCall = call{http.MethodPost, "/v1/office/documents", `{"title":"Quarterly report"}`}
-	deleteCall = call{http.MethodDelete, "/v1/office/documents/1", ""}
-	exportCall = call{http.MethodPost, "/v1/office/export", ""}
-	eventCall  = call{http.MethodPost, "/v1/office/events", ""}
+	algorithmNames = map[pglimit.Algorithm]string{
+		pglimit.Fixed: "fixed", pglimit.Rolling: "rolling", pglimit.TokenBucket: "bucket",
+		pglimit.Concurrent: "concurrent", pglimit.Quota: "quota",
+	}
+	periodNames = map[pglimit.Period]string{pglimit.Day: "day", pglimit.Week: "week", pglimit.Month: "month"}
 )
-
-// An example is a call with the policies that its profile applies to it.
-type example struct {
-	call
-	policies []string
-}
-
-// A budget is what a key has left for an example.
-type budget struct {
-	example
-	Policy         string `json:"policy"`
-	Allowed        bool   `json:"allowed"`
-	Limit          int    `json:"limit"`
-	Remaining      int    `json:"remaining"`
-	ResetAfterMS   int64  `json:"reset_after_ms"`
-	Burst          bool   `json:"burst"`
-	BurstRemaining int    `json:"burst_remaining"`
-	Degraded       bool   `json:"degraded"`
-	Flood          int    `json:"flood"`
-	RaiseSQL       string `json:"raise_sql"`
-}
 
 // budgets tells the live page what the caller has left, and spends nothing.
 func (s service) budgets(w http.ResponseWriter, r *http.Request) error {
@@ -56,71 +63,60 @@ func (s service) budgets(w http.ResponseWriter, r *http.Request) error {
 	if acct.session {
 		return badRequest("A session has no budgets. Send X-API-Key alone.")
 	}
-	budgets := make([]budget, len(s.profile.examples))
-	for i, e := range s.profile.examples {
-		d, err := s.limiter.Peek(r.Context(),
-			pglimit.Request{Key: acct.key, Workspace: acct.workspace, App: exampleApp, Policies: e.policies})
-		if err != nil {
+
+	// The policies are read together, so a database that stalls costs one timeout.
+	policies := s.limiter.Policies()
+	budgets := make([]budget, len(policies))
+	var group errgroup.Group
+	for i, policy := range policies {
+		group.Go(func() (err error) {
+			budgets[i], err = s.budgetOf(r.Context(), acct, policy)
 			return err
-		}
-		policy := s.policyNamed(d.Policy)
-		budgets[i] = budget{
-			example: e, Policy: d.Policy, Allowed: d.Allowed, Limit: d.Limit, Remaining: d.Remaining,
-			ResetAfterMS: d.ResetAfter.Milliseconds(), Burst: d.Burst, BurstRemaining: d.BurstRemaining,
-			Degraded: d.Degraded, Flood: floodSize(policy, d.Limit), RaiseSQL: raiseSQL(acct, policy, d.Limit),
-		}
+		})
 	}
-	writeJSON(w, http.StatusOK, struct {
-		Profile string   `json:"profile"`
-		Key     string   `json:"key"`
-		Budgets []budget `json:"budgets"`
-	}{s.profile.name, acct.key, budgets})
+	if err := group.Wait(); err != nil {
+		return err
+	}
+
+	writeJSON(w, http.StatusOK, overview{
+		Profile: s.profile.name, Key: acct.key, Budgets: budgets, Routes: routesOf(s.profile.examples, budgets),
+		Degraded: slices.ContainsFunc(budgets, func(b budget) bool { return b.decision.Degraded }),
+	})
 	return nil
 }
 
-// policyNamed returns the zero Policy for a decision that enforces none.
-func (s service) policyNamed(name string) pglimit.Policy {
-	for _, p := range s.limiter.Policies() {
-		if p.Name == name {
-			return p
+func (s service) budgetOf(ctx context.Context, acct account, p pglimit.Policy) (budget, error) {
+	d, err := s.limiter.Peek(ctx,
+		pglimit.Request{Key: acct.key, Workspace: acct.workspace, App: exampleApp, Policies: []string{p.Name}})
+	if err != nil {
+		return budget{}, err
+	}
+	b := budget{
+		Policy: p.Name, Algorithm: algorithmNames[p.Algorithm], WindowSeconds: int(p.Window.Seconds()),
+		Period: periodNames[p.Period], Unit: p.Unit, PerWorkspace: p.Per == pglimit.PerWorkspace, PerApp: p.PerApp,
+		Enforced: d.Policy != "", Allowed: d.Allowed, Limit: d.Limit, Remaining: d.Remaining,
+		ResetAfterMS: d.ResetAfter.Milliseconds(), decision: d,
+	}
+	if !b.Enforced {
+		b.SQL, b.flood = resumeSQL(p), floodSize(p, p.Limit)
+		return b, nil
+	}
+	b.SQL, b.flood = raiseSQL(acct, p, d.Limit), floodSize(p, d.Limit)
+	if p.Burst.Factor > 0 && d.Limit > 0 {
+		b.Burst = s.burstOf(ctx, acct, p, d)
+	}
+	return b, nil
+}
+
+func routesOf(examples []example, budgets []budget) []route {
+	routes := make([]route, len(examples))
+	for i, e := range examples {
+		routes[i] = route{e, maxFlood}
+		for _, b := range budgets {
+			if slices.Contains(e.Policies, b.Policy) {
+				routes[i].Flood = min(routes[i].Flood, b.flood)
+			}
 		}
 	}
-	return pglimit.Policy{}
-}
-
-// floodSize is a quarter more than the limit and its burst admit, in whole tens.
-func floodSize(policy pglimit.Policy, limit int) int {
-	size := min(limit, maxFlood) * max(policy.Burst.Factor, 1) * 5 / 4
-	return min(max((size+9)/10*10, 10), maxFlood)
-}
-
-// raiseSQL returns the statement that adds the policy's own limit to the one in force.
-func raiseSQL(acct account, policy pglimit.Policy, limit int) string {
-	if policy.Name == "" {
-		return ""
-	}
-	subject := "key => " + quoteName(acct.key)
-	if policy.Per == pglimit.PerWorkspace {
-		subject = "workspace => " + quoteName(acct.workspace)
-	}
-	return fmt.Sprintf("SELECT * FROM pglimit.set_limit(%s, policy => %s, max_requests => %d, reason => 'demo');",
-		subject, quoteLiteral(policy.Name), limit+min(policy.Limit, pglimit.MaxLimit-limit))
-}
-
-// quoteName gives a name with an invisible character as its fingerprint, the
-// only form in which set_limit takes one.
-func quoteName(name string) string {
-	if strings.ContainsFunc(name, func(r rune) bool { return unicode.In(r, unicode.Cc, unicode.Cf) }) {
-		name = pglimit.Fingerprint(name)
-	}
-	return quoteLiteral(name)
-}
-
-// quoteLiteral does what PostgreSQL's quote_literal does.
-func quoteLiteral(s string) string {
-	quoted := "'" + strings.NewReplacer(`'`, `''`, `\`, `\\`).Replace(s) + "'"
-	if strings.Contains(s, `\`) {
-		return "E" + quoted
-	}
-	return quoted
+	return routes
 }

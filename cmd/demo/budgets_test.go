@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -9,14 +11,23 @@ import (
 	"github.com/pglimit/pglimit/internal/doctest"
 )
 
-func readBudgets(t *testing.T, demo *demotest.Demo, secret string) []budget {
+func readOverview(t *testing.T, demo *demotest.Demo, secret string) (o overview) {
 	t.Helper()
-	var body struct{ Budgets []budget }
-	demo.Do(t, demotest.Request{Path: "/demo/budgets", Secret: secret}).Decode(t, &body)
-	if len(body.Budgets) != 5 {
-		t.Fatalf("%d budgets, want 5", len(body.Budgets))
+	demo.Do(t, demotest.Request{Path: "/demo/budgets", Secret: secret}).Decode(t, &o)
+	if len(o.Routes) == 0 {
+		t.Fatalf("no routes in %+v", o)
 	}
-	return body.Budgets
+	return o
+}
+
+func readBudget(t *testing.T, demo *demotest.Demo, secret, policy string) budget {
+	t.Helper()
+	budgets := readOverview(t, demo, secret).Budgets
+	i := slices.IndexFunc(budgets, func(b budget) bool { return b.Policy == policy })
+	if i < 0 {
+		t.Fatalf("no budget for %s in %+v", policy, budgets)
+	}
+	return budgets[i]
 }
 
 func TestBudgetsAgreeWithHeaders(t *testing.T) {
@@ -25,34 +36,52 @@ func TestBudgetsAgreeWithHeaders(t *testing.T) {
 		db, demo := start(t, profile)
 		db.FreezeClock(t, time.Now())
 		secret := demo.NewKey(t, "key_123", "acme")
-		for i, b := range readBudgets(t, demo, secret) {
-			r := demo.Do(t, request(b.call, secret))
-			b = readBudgets(t, demo, secret)[i]
+		for _, route := range readOverview(t, demo, secret).Routes {
+			r := demo.Do(t, request(route.call, secret))
+			b := readBudget(t, demo, secret, route.Policies[0])
 			limit, remaining := r.Int(t, "X-RateLimit-Limit"), r.Int(t, "X-RateLimit-Remaining")
-			if r.Status >= 300 || b.Limit != limit || b.Remaining != remaining || b.Flood <= limit {
-				t.Errorf("%s: the budget is %+v after a %d with %d of %d remaining", profile, b, r.Status, remaining, limit)
+			if r.Status >= 300 || b.Limit != limit || b.Remaining != remaining || route.Flood <= limit {
+				t.Errorf("%s: %+v has the budget %+v after a %d with %d of %d remaining", profile, route, b, r.Status, remaining, limit)
 			}
 		}
 	}
 }
 
+func TestBurstIsFoundForAnyWorkspace(t *testing.T) {
+	t.Parallel()
+	db, demo := start(t, "tiered")
+	db.FreezeClock(t, time.Now())
+
+	for i, workspace := range oddNames {
+		key := fmt.Sprint("key_", i)
+		db.Exec(t, `INSERT INTO pglimit.overrides (key, policy, max_requests) VALUES ($1, 'standard', 3)`, key)
+		secret := demo.NewKey(t, key, workspace)
+		demo.Flood(t, 4, request(listCall, secret))
+		want := burst{Size: 3, Seconds: 10, Left: 2, ClosesAfterMS: 10_000, NextAfterMS: 70_000}
+		if got := *readBudget(t, demo, secret, "standard").Burst; got != want {
+			t.Errorf("the burst of %q is %+v, want %+v", workspace, got, want)
+		}
+	}
+}
+
+var oddNames = []string{"key_123", `<b>'x"`, `back\slash\'`, "מפתח", " padded\u00a0", "two\nlines", "\u200fmarked", strings.Repeat("k", 300)}
+
 func TestRaiseSQLWorksForAnyKey(t *testing.T) {
 	t.Parallel()
 	db, demo := start(t, "tiered")
-	const export, event = 3, 4
 
-	for _, id := range []string{"key_123", `<b>'x"`, `back\slash\'`, "מפתח", " padded\u00a0", "two\nlines", "\u200fmarked", strings.Repeat("k", 300)} {
+	for _, id := range oddNames {
 		secret := demo.NewKey(t, id, id)
 		for times := 2; times <= 3; times++ {
-			before := readBudgets(t, demo, secret)
-			db.Exec(t, before[export].RaiseSQL)
-			if got := readBudgets(t, demo, secret)[export].Limit; got != times*10 {
-				t.Errorf("the limit is %d after %s, want %d", got, before[export].RaiseSQL, times*10)
+			before := readBudget(t, demo, secret, "bulk")
+			db.Exec(t, before.SQL)
+			if got := readBudget(t, demo, secret, "bulk").Limit; got != times*10 {
+				t.Errorf("the limit is %d after %s, want %d", got, before.SQL, times*10)
 			}
 		}
-		sql := readBudgets(t, demo, secret)[event].RaiseSQL
+		sql := readBudget(t, demo, secret, officeEvents).SQL
 		db.Exec(t, sql)
-		if got := readBudgets(t, demo, secret)[event].Limit; got != 240 {
+		if got := readBudget(t, demo, secret, officeEvents).Limit; got != 240 {
 			t.Errorf("the limit is %d after %s, want 240", got, sql)
 		}
 	}
@@ -64,7 +93,7 @@ func TestManualShowsThePagesSQL(t *testing.T) {
 	secret := demo.NewKey(t, sample.key, sample.workspace)
 
 	sql := strings.TrimSpace(doctest.Blocks(t, "docs/demo.md", "sql")[0].Code)
-	if shown := readBudgets(t, demo, secret)[0].RaiseSQL; shown != sql {
+	if shown := readBudget(t, demo, secret, "standard").SQL; shown != sql {
 		t.Errorf("the page shows %s, and the manual %s", shown, sql)
 	}
 	db.Exec(t, sql)

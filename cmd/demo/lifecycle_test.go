@@ -14,7 +14,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/pglimit/pglimit/internal/demotest"
 	"github.com/pglimit/pglimit/internal/testdb"
@@ -27,15 +26,6 @@ func printed(t *testing.T, demo *demotest.Demo, pattern string) []string {
 		t.Fatalf("the demo printed nothing like %s", pattern)
 	}
 	return m[1:]
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("still waiting until %s", what)
-		}
-	}
 }
 
 func TestThrowawayDatabaseServesAndLeavesNothing(t *testing.T) {

@@ -7,6 +7,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -25,6 +26,7 @@ type options struct {
 	addr    string
 	profile profile
 	timeout time.Duration
+	psql    string // the command that opens the database
 }
 
 func main() {
@@ -43,6 +45,7 @@ func parseFlags() options {
 	opts := options{profile: flat()}
 	flag.StringVar(&opts.addr, "addr", "127.0.0.1:8080", "`host:port` to listen on; port 0 picks a free one")
 	flag.DurationVar(&opts.timeout, "timeout", 500*time.Millisecond, "longest wait of a decision for the database")
+	flag.StringVar(&opts.psql, "psql", "", "`command` to print for opening the database, where plain psql cannot reach it")
 	flag.Func("profile", "`name` of the limits: flat or tiered (default flat)", func(name string) (err error) {
 		opts.profile, err = profileNamed(name)
 		return err
@@ -66,7 +69,8 @@ func run(ctx context.Context, opts options) (err error) {
 
 	if url := strings.TrimSpace(os.Getenv("DATABASE_URL")); url != "" {
 		// The user's URL may hold a real password, and is never printed.
-		return serve(ctx, opts, listener, url, `"$DATABASE_URL"`)
+		opts.psql = cmp.Or(opts.psql, `psql "$DATABASE_URL"`)
+		return serve(ctx, opts, listener, url)
 	}
 	fmt.Println("DATABASE_URL is not set: starting a throwaway PostgreSQL.")
 	db, err := devdb.Start(ctx, devdb.Config{})
@@ -74,5 +78,6 @@ func run(ctx context.Context, opts options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, db.Close()) }()
-	return serve(ctx, opts, listener, db.URL(), "'"+db.URL()+"'")
+	opts.psql = cmp.Or(opts.psql, "psql '"+db.URL()+"'")
+	return serve(ctx, opts, listener, db.URL())
 }

@@ -30,3 +30,12 @@ func expect(t *testing.T, r demotest.Response, status int, inBody string) {
 		t.Errorf("got %d %s, want %d with %q", r.Status, r.Body, status, inBody)
 	}
 }
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("still waiting until %s", what)
+		}
+	}
+}

@@ -24,9 +24,15 @@ type profile struct {
 // each key.
 func flat() profile {
 	return profile{
-		name:     "flat",
-		http:     httpmw.Config{Body: httpmw.EnvelopeBody},
-		examples: []example{{call: listCall}, {call: createCall}, {call: deleteCall}, {call: exportCall}, {call: eventCall}},
+		name: "flat",
+		http: httpmw.Config{Body: httpmw.EnvelopeBody},
+		examples: []example{
+			listCall.under(pglimit.DefaultPolicy),
+			createCall.under(pglimit.DefaultPolicy),
+			deleteCall.under(pglimit.DefaultPolicy),
+			exportCall.under(pglimit.DefaultPolicy),
+			eventCall.under(pglimit.DefaultPolicy),
+		},
 	}
 }
 
@@ -44,11 +50,11 @@ func tiered() profile {
 			},
 		},
 		examples: []example{
-			{listCall, []string{httpmw.TierStandard}},
-			{createCall, []string{httpmw.TierWrite}},
-			{deleteCall, []string{httpmw.TierDestructive}},
-			{exportCall, []string{httpmw.TierBulk}},
-			{eventCall, []string{httpmw.TierWrite, officeEvents}},
+			listCall.under(httpmw.TierStandard),
+			createCall.under(httpmw.TierWrite),
+			deleteCall.under(httpmw.TierDestructive),
+			exportCall.under(httpmw.TierBulk),
+			eventCall.under(officeEvents, httpmw.TierWrite),
 		},
 	}
 }

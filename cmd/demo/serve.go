@@ -20,13 +20,13 @@ Open that address in a browser, or try:
 
 Look at the counters, or change a limit:
 
-  psql %[5]s
+  %[5]s
 
 Ctrl-C stops it.
 `
 
-// serve runs the API until ctx ends. psqlTarget is how a shell names the database.
-func serve(ctx context.Context, opts options, listener net.Listener, databaseURL, psqlTarget string) error {
+// serve runs the API until ctx ends.
+func serve(ctx context.Context, opts options, listener net.Listener, databaseURL string) error {
 	pool, err := connect(ctx, databaseURL)
 	if err != nil {
 		return err
@@ -62,7 +62,7 @@ func serve(ctx context.Context, opts options, listener net.Listener, databaseURL
 	if err != nil {
 		return err
 	}
-	fmt.Printf(banner, opts.profile.name, urlOf(listener), listCall.Path, secret, psqlTarget)
+	fmt.Printf(banner, opts.profile.name, urlOf(listener), listCall.Path, secret, opts.psql)
 	return serveUntilDone(ctx, listener, handler)
 }
 

@@ -42,6 +42,12 @@ type Options struct {
 	// it, so that a busy machine does not pass for a failing database.
 	Timeout time.Duration
 
+	// Args holds more arguments.
+	Args []string
+
+	// Binary is the program to run, which is the current demo unless set.
+	Binary string
+
 	// Env holds more environment variables, as "NAME=value".
 	Env []string
 }
@@ -91,8 +97,11 @@ func launch(t testing.TB, opts Options) *Demo {
 	if opts.Timeout != 0 {
 		args = append(args, "-timeout", opts.Timeout.String())
 	}
+	if opts.Binary == "" {
+		opts.Binary = Binary(t)
+	}
 	d := &Demo{
-		cmd:    exec.Command(Binary(t), args...),
+		cmd:    exec.Command(opts.Binary, append(args, opts.Args...)...),
 		client: &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdleConnsPerHost: floodCallers}},
 		exited: make(chan struct{}),
 	}

@@ -1,40 +1,40 @@
-// Calls to the demo. Each throws an Error whose message suits the reader.
+// Calls to the demo. None throws: a request that gets no response has the code 0.
 
 import { text } from "./text.js";
 
-export async function call({ method = "GET", path, body }, secret) {
+// The demo gives up on a request after 10 s, and on a decision much sooner.
+const sendMillis = 15000;
+const askMillis = 4000;
+
+async function call({ method = "GET", path, body }, secret, millis) {
   const headers = { "Accept-Language": text.code };
   if (secret) headers["X-API-Key"] = secret;
   if (body) headers["Content-Type"] = "application/json";
   try {
-    const response = await fetch(path, { method, headers, body, cache: "no-store" });
+    const response = await fetch(path, { method, headers, body, cache: "no-store", signal: AbortSignal.timeout(millis) });
     const content = await response.text();
     return {
       ok: response.ok,
+      code: response.status,
       status: `${response.status} ${response.statusText}`,
       headers: response.headers,
       content,
       json: response.headers.get("Content-Type")?.includes("json") ? JSON.parse(content) : undefined,
       outcome: outcomeOf(response),
     };
-  } catch (cause) {
-    throw new Error(text.unreachable, { cause });
+  } catch {
+    return { ok: false, code: 0, outcome: "failed" };
   }
 }
 
-// outcomeOf tells what the limiter did with a request, if it saw it at all.
-function outcomeOf({ status, headers }) {
-  if (status === 429) return "denied";
-  if (headers.has("X-RateLimit-Burst-Remaining")) return "burst";
-  return status < 400 || headers.has("X-RateLimit-Limit") ? "admitted" : undefined;
+function outcomeOf({ ok, status, headers }) {
+  if (status === 429 || status === 403) return "denied";
+  if (!ok) return "failed";
+  return headers.has("X-RateLimit-Burst-Remaining") ? "burst" : "admitted";
 }
 
-async function ask(request, secret) {
-  const reply = await call(request, secret);
-  if (!reply.ok) throw new Error(reply.json?.error?.message ?? reply.status);
-  return reply.json;
-}
+export const callRoute = (route, secret) => call(route, secret, sendMillis);
 
-export const createKey = (fields) => ask({ method: "POST", path: "/demo/keys", body: JSON.stringify(fields) });
+export const createKey = (fields) => call({ method: "POST", path: "/demo/keys", body: JSON.stringify(fields) }, undefined, askMillis);
 
-export const readBudgets = (secret) => ask({ path: "/demo/budgets" }, secret);
+export const readOverview = (secret) => call({ path: "/demo/budgets" }, secret, askMillis);

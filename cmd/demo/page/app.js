@@ -1,147 +1,104 @@
-// The page's state, and what its controls do.
+// Ties the controls to the session, and keeps the page drawn.
 
-import { call, createKey, readBudgets } from "./api.js";
-import { clearChart, drawChart, record } from "./chart.js";
+import { drawChart } from "./chart.js";
+import { byID, setOptions, setText } from "./dom.js";
+import { drawResponse } from "./response.js";
+import { buildRoutes, drawRoutes } from "./routes.js";
+import { askForKey, session, sync } from "./session.js";
+import { buildStatements, choosePolicy, copyStatement, drawStatements } from "./statements.js";
+import { recall, remember } from "./storage.js";
 import { setLanguage, text } from "./text.js";
-import { byID, drawResponse, drawRow, newRow, setText } from "./view.js";
+import { sleep } from "./util.js";
 
-// A flood is spread over a few seconds: slow enough to watch, and quick enough
-// to fit in a burst. Browsers open six connections to a host, and one is left
-// for reading budgets.
-const floodMillis = 5000;
-const floodCallers = 5;
-
-const routes = [];
-let selected; // the route whose SQL line is shown
-let secret;
-let lastReply;
-let newestRead = 0;
-
-const sleep = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
-
-// attempt runs something that the reader asked for, and shows why it failed.
-async function attempt(action) {
-  setText(byID("problem"), "");
-  try {
-    await action();
-  } catch (error) {
-    setText(byID("problem"), error.message);
-  }
-}
-
-async function useNewKey() {
-  const created = await createKey(Object.fromEntries(new FormData(byID("key-form"))));
-  secret = created.secret;
-  for (const route of routes) route.flooding = undefined;
-  lastReply = undefined;
-  clearChart();
-  await refresh();
-}
-
-async function refresh() {
-  const read = ++newestRead;
-  const { profile, key, budgets } = await readBudgets(secret);
-  if (read !== newestRead) return;
-  setText(byID("profile"), profile);
-  setText(byID("current-key"), key);
-  budgets.forEach((budget, i) => {
-    routes[i] ??= addRoute(budget);
-    Object.assign(routes[i], { budget, resetAt: performance.now() + budget.reset_after_ms });
-  });
-  selected ??= routes[0];
-  draw();
-}
-
-function addRoute(budget) {
-  const route = { row: newRow(budget) };
-  const onClick = (button, action) =>
-    route.row.querySelector(button).addEventListener("click", () =>
-      attempt(async () => {
-        selected = route;
-        await action(route);
-        await refresh();
-        byID("announcement").textContent = lastReply?.status ?? "";
-      }),
-    );
-  onClick(".send", send);
-  onClick(".flood", toggleFlood);
-  return route;
-}
-
-async function send(route) {
-  const sentWith = secret;
-  const reply = await call(route.budget, secret);
-  if (sentWith !== secret) return;
-  lastReply = reply;
-  if (reply.outcome) record(reply.outcome);
-}
-
-async function toggleFlood(route) {
-  if (route.flooding) {
-    route.flooding = undefined;
-    return;
-  }
-  const flood = (route.flooding = { start: performance.now(), size: route.budget.flood, sent: 0 });
-  const caller = async () => {
-    while (flood.sent < flood.size) {
-      const early = flood.start + (floodMillis * flood.sent++) / flood.size - performance.now();
-      if (early > 0) await sleep(early);
-      if (route.flooding !== flood) return;
-      await send(route);
-    }
-  };
-  try {
-    await Promise.all(Array.from({ length: floodCallers }, caller));
-  } finally {
-    if (route.flooding === flood) route.flooding = undefined;
-  }
-}
-
-let drawnReply;
+let builtFor; // the profile's routes and plans that the elements were made for
+let syncNow = () => {};
 
 function draw() {
-  for (const route of routes) drawRow(route, route === selected);
-  setText(byID("sql"), selected?.budget.raise_sql ?? "");
+  const { overview, reachable, restart, traffic } = session;
+  document.body.classList.toggle("stale", !reachable);
+  setText(byID("problem"), problem());
+  setText(byID("notice"), reachable && restart ? text.restarted[restart](overview.profile) : "");
+  setText(byID("source"), !reachable ? text.stale : overview?.degraded ? text.fromMemory : text.fromDatabase);
+  setText(byID("key-problem"), session.keyProblem);
   drawChart();
-  if (drawnReply !== lastReply) drawResponse((drawnReply = lastReply));
+  drawResponse(traffic?.lastReply);
+  if (overview) drawOverview(overview);
 }
 
-// watch shows what others do: curl, another instance, an edit in psql.
+function problem() {
+  if (!session.reachable) return text.unreachable;
+  if (session.overview?.degraded) return text.databaseDown;
+  return session.overview?.blocked ? text.keyBlocked : "";
+}
+
+function drawOverview(overview) {
+  const { routes, plans = [] } = overview;
+  const layout = JSON.stringify([routes.map(({ method, path, policies }) => [method, path, policies]), plans]);
+  if (builtFor !== layout) {
+    builtFor = layout;
+    buildRoutes(overview);
+    buildStatements(overview);
+    setOptions(byID("plan"), plans);
+    byID("plan").value = overview.plan;
+    byID("plan-field").hidden = plans.length === 0;
+  }
+  setText(byID("profile"), overview.profile);
+  setText(byID("current-key"), overview.key);
+  setText(byID("current-plan"), overview.plan ?? "");
+  drawRoutes(session);
+  drawStatements(overview);
+}
+
+// watch also shows what others do: curl, another instance, an edit in psql.
 async function watch() {
-  let failure;
   for (;;) {
-    await sleep(routes.some((route) => route.flooding) ? 200 : 1000);
-    if (document.hidden || !secret) continue;
-    try {
-      await refresh();
-      if (byID("problem").textContent === failure) setText(byID("problem"), "");
-    } catch (error) {
-      setText(byID("problem"), (failure = error.message));
-    }
+    const woken = new Promise((resolve) => (syncNow = resolve));
+    if (!document.hidden) await sync();
+    draw();
+    await Promise.race([woken, sleep(session.traffic?.flooding ? 200 : 1000)]);
   }
 }
 
-async function copySQL() {
-  // Without HTTPS or localhost there is no clipboard, and the selection serves.
-  getSelection().selectAllChildren(byID("sql"));
-  if (!navigator.clipboard) return;
-  await navigator.clipboard.writeText(byID("sql").textContent);
-  byID("copy").textContent = text.copied;
-  await sleep(1500);
-  byID("copy").textContent = text.copy;
+async function useRoute({ target, detail }) {
+  const floods = target.matches(".flood");
+  // The second click of a double click would stop the flood that the first began.
+  if (!target.matches("button") || (floods && detail > 1)) return;
+  const position = Number(target.closest("li").dataset.position);
+  const route = session.overview.routes[position];
+  session.restart = undefined;
+  choosePolicy(route.policies[0]);
+  const sent = floods ? session.traffic.toggleFlood(position, route) : session.traffic.send(route);
+  draw();
+  await sent;
+  syncNow();
+  draw();
+  byID("announcement").textContent = byID("status").textContent;
 }
 
+byID("routes").addEventListener("click", useRoute);
+byID("routes").addEventListener("keydown", (event) => {
+  // So would an Enter key that is held down.
+  if (event.repeat && event.key === "Enter" && event.target.matches(".flood")) event.preventDefault();
+});
 byID("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  attempt(useNewKey);
+  askForKey(Object.fromEntries(new FormData(event.target)));
+  syncNow();
 });
-byID("copy").addEventListener("click", () => attempt(copySQL));
+byID("sql-policy").addEventListener("change", draw);
+for (const button of document.querySelectorAll("[data-copies]")) {
+  button.addEventListener("click", () => copyStatement(button));
+}
 byID("language").addEventListener("click", () => {
   setLanguage(text.other);
+  remember("language", text.code);
   draw();
 });
+document.addEventListener("visibilitychange", () => syncNow());
 
-setLanguage(new Intl.Locale(navigator.language).language);
+byID("key-id").value = session.fields.id;
+byID("workspace").value = session.fields.workspace;
+setLanguage(recall("language") ?? new Intl.Locale(navigator.language).language);
+draw();
 setInterval(draw, 200);
-await attempt(useNewKey);
 watch();

@@ -1,8 +1,9 @@
 // The chart of the last minute: one stacked bar for each second.
 
-import { number, text } from "./text.js";
+import { text } from "./text.js";
+import { number } from "./util.js";
 
-const outcomes = ["admitted", "burst", "denied"];
+const outcomes = ["admitted", "burst", "denied", "failed"];
 const span = 60;
 const seconds = new Map();
 
@@ -11,7 +12,7 @@ const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 export function record(outcome) {
   const second = thisSecond();
-  if (!seconds.has(second)) seconds.set(second, { admitted: 0, burst: 0, denied: 0 });
+  if (!seconds.has(second)) seconds.set(second, Object.fromEntries(outcomes.map((name) => [name, 0])));
   seconds.get(second)[outcome]++;
 }
 
