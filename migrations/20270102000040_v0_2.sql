@@ -506,7 +506,7 @@ $file$; END $migration$;
 -- policies.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- The table of policies, which is for people. Decisions read only "suspended" from
+-- The table of policies, which is for people. Decisions read only suspensions from
 -- it, because each call carries its policy's definition.
 
 CREATE FUNCTION pglimit.definition(p pglimit.policies) RETURNS jsonb
@@ -542,6 +542,8 @@ BEGIN
 
     DELETE FROM pglimit.declarations
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.declarations WHERE last_seen_at < v_unused FOR UPDATE SKIP LOCKED));
+
+    PERFORM pglimit.tidy_suspensions(v_now);
 
     FOR v_shown IN
         SELECT shown.*
@@ -590,7 +592,7 @@ BEGIN
        AND NOT EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.name AND d.definition = pglimit.definition(NEW)) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('policy "%s" is defined in the application''s code, so editing it here would change no decision', OLD.name),
-            HINT    = 'Change it in the code, or give a key or workspace its own limit with pglimit.set_limit. Only "suspended" can be edited.';
+            HINT    = 'Change it in the code, or give a key, workspace or plan its own limit with pglimit.set_limit. Only suspensions can be edited.';
     END IF;
     RETURN NEW;
 END $$;
@@ -3160,6 +3162,169 @@ RETURN to_char(p_at, 'FMDay FMDD FMMonth YYYY, HH24:MI:SS "UTC"TZH:TZM');
 $file$; END $migration$;
 -- +goose StatementEnd
 
+-- subjects.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The keys, workspaces and plans that support names, and what recent requests say about them.
+-- Only the application knows a key's workspace and plan. Its counters hold those of its last request.
+
+CREATE FUNCTION pglimit.fingerprint(name text) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(sha256(convert_to(name, 'UTF8')), 'hex');
+COMMENT ON FUNCTION pglimit.fingerprint IS 'What pglimit.Fingerprint gives in Go: the SHA-256 in hexadecimal. Letter case and spaces matter.';
+
+-- Reads the subject of an override, which is one key, one workspace or one plan.
+CREATE FUNCTION pglimit.read_override_subject(INOUT key text, INOUT workspace text, INOUT plan text)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    key       := pglimit.stored_name(key);
+    workspace := pglimit.stored_name(workspace);
+    plan      := pglimit.stored_name(plan);
+    IF num_nonnulls(key, workspace, plan) = 0 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'key and workspace are both empty, and so is plan',
+            HINT    = 'Give an API key''s ID as key, a workspace as workspace, or a plan as plan.';
+    ELSIF plan IS NULL THEN
+        PERFORM pglimit.read_subject(key, workspace);
+    ELSIF num_nonnulls(key, workspace) > 0 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('both %s and plan "%s" are given', pglimit.subject_in_words(key, workspace), plan),
+            HINT    = 'Give the plan alone, for all who are on it. Only the application can put a caller on a plan.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pglimit.override_subject_in_words(p_key text, p_workspace text, p_plan text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(pglimit.subject_in_words(p_key, p_workspace), 'plan "' || p_plan || '"');
+
+-- The counters of one policy that belong to a key, or else to a workspace, or else to a
+-- plan. key is NULL where a whole workspace is counted together.
+--
+-- A plan's are found by reading the whole table, because an index would slow down decisions.
+CREATE FUNCTION pglimit.recent_callers(p_key text, p_workspace text, p_plan text, p_policy text, p_per text)
+RETURNS TABLE (key text, workspace text, plan text, plan_limit bigint, seen_at timestamptz)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT CASE p_per WHEN 'key' THEN c.key END, c.workspace, c.plan, c.plan_limit, c.newest_at
+    FROM (SELECT key, meter, (counter).workspace, (counter).plan, (counter).plan_limit, (counter).newest_at
+          FROM pglimit.current_counters WHERE key = CASE p_per WHEN 'key' THEN p_key ELSE p_workspace END
+          UNION ALL
+          SELECT key, meter, (counter).workspace, (counter).plan, (counter).plan_limit, (counter).newest_at
+          FROM pglimit.current_counters WHERE p_per = 'key' AND p_key IS NULL AND workspace = p_workspace
+          UNION ALL
+          SELECT key, meter, workspace, plan, plan_limit, newest_at
+          FROM pglimit.counters WHERE p_key IS NULL AND p_workspace IS NULL AND p_plan IS NOT NULL AND plan = p_plan) AS c
+    -- A counter that is blank, or was just reset, holds no request.
+    WHERE split_part(c.meter, '/', 1) = p_policy AND split_part(c.meter, '/', 2) = p_per AND c.newest_at > 'epoch';
+END;
+
+CREATE FUNCTION pglimit.last_workspace(p_key text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT c.workspace FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
+         WHERE c.key = p_key AND m.per = 'key' AND c.workspace IS NOT NULL ORDER BY c.newest_at DESC LIMIT 1),
+        (SELECT nullif(d.workspace, '') FROM pglimit.denials d WHERE d.key = p_key ORDER BY d.minute DESC LIMIT 1));
+END $$;
+
+CREATE FUNCTION pglimit.last_plan(p_key text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT (c.counter).plan FROM pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
+            WHERE c.key = p_key AND m.per = 'key' ORDER BY (c.counter).newest_at DESC LIMIT 1);
+END $$;
+
+-- Reports whether a subject has a counter or a denial. Each query names one column,
+-- and repeats the condition of its partial index, so that it can use it.
+CREATE FUNCTION pglimit.has_recent_traffic(p_key text, p_workspace text, p_plan text DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off
+SET enable_bitmapscan = off
+SET jit = off AS $$
+BEGIN
+    IF p_key IS NOT NULL THEN
+        RETURN EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m WHERE c.key = p_key AND m.per = 'key')
+            OR EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_key);
+    ELSIF p_plan IS NOT NULL THEN
+        RETURN EXISTS (SELECT FROM pglimit.counters c WHERE c.plan = p_plan);
+    END IF;
+    RETURN EXISTS (SELECT FROM pglimit.counters c WHERE c.workspace = p_workspace)
+        OR EXISTS (SELECT FROM pglimit.denials d WHERE d.workspace = p_workspace AND d.workspace <> '');
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- expiries.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Checks on the expiry of an override, a block or a suspension.
+
+CREATE FUNCTION pglimit.check_expiry(p_column text, p_expires_at timestamptz, p_what text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+BEGIN
+    IF NOT isfinite(p_expires_at) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s is %s', p_column, p_expires_at),
+            HINT    = 'Leave it NULL for no end.';
+    ELSIF p_expires_at <= v_now THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s is in the past (%s), so this %s would do nothing', p_column, pglimit.time_in_words(p_expires_at), p_what),
+            HINT    = format('It is now %s. Give a later time, or remove it to end it.', pglimit.time_in_words(v_now));
+    END IF;
+END $$;
+
+-- PostgreSQL reads '03/04/2030' by the session's date style and zone before any
+-- trigger runs, so only the statement's text shows what was typed. This function
+-- finds the quoted dates in that text that produced the new expiries, and checks
+-- them with read_expiry. It cannot see parameters or COPY data, so it also reports
+-- each expiry in words, for the person to check.
+CREATE FUNCTION pglimit.confirm_times(p_expiries timestamptz[]) RETURNS void
+LANGUAGE plpgsql
+SET standard_conforming_strings = on AS $$
+DECLARE
+    v_expiries timestamptz[] := ARRAY(SELECT DISTINCT at FROM unnest(p_expiries) AS at WHERE at IS NOT NULL ORDER BY 1);
+    v_callers  text;
+    v_literal  text;
+    v_at       timestamptz;
+BEGIN
+    -- pglimit's own functions have already checked their input, and they return the expiries.
+    GET DIAGNOSTICS v_callers = PG_CONTEXT;
+    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_[a-z]+_step)"?\(' OR pglimit.is_restoring() THEN
+        RETURN;
+    END IF;
+
+    -- The text between any two quotes is tried. Pairing them would go wrong after an apostrophe in a comment.
+    -- A time that the statement compares with only selects rows, so it may be written in any way.
+    FOR v_literal IN
+        SELECT DISTINCT piece
+        FROM (SELECT piece, lag(piece, 1, '') OVER (ORDER BY n) AS previous, lead(piece, 1, '') OVER (ORDER BY n) AS next
+              FROM string_to_table(current_query(), '''') WITH ORDINALITY AS p (piece, n)) AS pieces
+        WHERE piece ~ '\d' AND length(piece) BETWEEN 6 AND 64 AND next !~* '^(::\w+)?\s+AT\s+TIME\s+ZONE'
+          AND right(previous, 100) !~* '([<>]=|<|[^=]>|\m(BETWEEN|AND|(WHERE|AND|OR)\s+[\w.":]+\s*=))\s*$'
+    LOOP
+        BEGIN
+            v_at := v_literal;
+        EXCEPTION WHEN data_exception THEN
+            CONTINUE;
+        END;
+        IF v_expiries[width_bucket(v_at, v_expiries)] = v_at THEN
+            PERFORM pglimit.read_expiry(v_literal, NULL);
+        END IF;
+    END LOOP;
+
+    FOREACH v_at IN ARRAY v_expiries[:20] LOOP
+        RAISE NOTICE 'expires on %', pglimit.time_in_words(v_at);
+    END LOOP;
+    IF cardinality(v_expiries) > 20 THEN
+        RAISE NOTICE 'and at % later times, up to %',
+            cardinality(v_expiries) - 20, pglimit.time_in_words(v_expiries[cardinality(v_expiries)]);
+    END IF;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
 -- override_checks.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
@@ -3206,14 +3371,11 @@ BEGIN
             HINT    = 'The history refers to it. Leave that column as it is.';
     END IF;
 
-    NEW.plan := pglimit.stored_name(NEW.plan);
-    IF NEW.plan IS NULL THEN
-        SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
-    END IF;
+    SELECT * INTO NEW.key, NEW.workspace, NEW.plan FROM pglimit.read_override_subject(NEW.key, NEW.workspace, NEW.plan);
     NEW.at_least := coalesce(NEW.at_least, false);
-    v_policy   := pglimit.read_policy(NEW.policy);
-    NEW.policy := v_policy.name;
-    NEW.reason := pglimit.trimmed(NEW.reason);
+    v_policy     := pglimit.read_policy(NEW.policy);
+    NEW.policy   := v_policy.name;
+    NEW.reason   := pglimit.trimmed(NEW.reason);
 
     IF NEW.key IS NOT NULL AND v_policy.per = 'workspace' THEN
         RAISE invalid_parameter_value USING
@@ -3228,21 +3390,15 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests is %s, but policy "%s" limits work in progress, to at most %s',
                              NEW.max_requests, NEW.policy, pglimit.concurrent_capacity(NEW.max_requests));
-    ELSIF NOT isfinite(NEW.expires_at) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('expires_at is %s', NEW.expires_at),
-            HINT    = 'Leave it NULL for an override that never ends.';
-    ELSIF NEW.expires_at <= v_now AND (NEW.max_requests, NEW.expires_at) IS DISTINCT FROM (OLD.max_requests, OLD.expires_at) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('expires_at is in the past (%s), so this override of %s would do nothing',
-                             pglimit.time_in_words(NEW.expires_at), pglimit.subject_in_words(NEW.key, NEW.workspace)),
-            HINT    = format('It is now %s. Give a later time, or delete the override to end it.', pglimit.time_in_words(v_now));
+    ELSIF (NEW.max_requests, NEW.expires_at) IS DISTINCT FROM (OLD.max_requests, OLD.expires_at) AND NEW.expires_at IS NOT NULL THEN
+        PERFORM pglimit.check_expiry('expires_at', NEW.expires_at,
+                                     'override of ' || pglimit.override_subject_in_words(NEW.key, NEW.workspace, NEW.plan));
     END IF;
 
     -- A subject has one temporary override for each policy, so an expired one is deleted first.
     IF NEW.expires_at IS NOT NULL THEN
         DELETE FROM pglimit.overrides o
-        WHERE (o.key = NEW.key OR o.workspace = NEW.workspace) AND o.policy = NEW.policy
+        WHERE (o.key = NEW.key OR o.workspace = NEW.workspace OR o.plan = NEW.plan) AND o.policy = NEW.policy
           AND o.expires_at <= v_now AND o.id <> NEW.id;
     END IF;
     RETURN NEW;
@@ -3251,57 +3407,23 @@ END $$;
 CREATE TRIGGER clean BEFORE INSERT OR UPDATE ON pglimit.overrides
 FOR EACH ROW EXECUTE FUNCTION pglimit.clean_override();
 
--- PostgreSQL reads '03/04/2030' by the session's date style and zone before any
--- trigger runs, so only the statement's text shows what was typed. This trigger
--- finds the quoted dates in that text that produced the new expiries, and checks
--- them with read_expiry. It cannot see parameters or COPY data, so it also reports
--- each expiry in words, for the person to check.
+-- Only the expiries that the statement has changed can have been typed in it.
 CREATE FUNCTION pglimit.confirm_expiries() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET standard_conforming_strings = on AS $$
-DECLARE
-    v_expiries timestamptz[] := ARRAY(SELECT DISTINCT expires_at FROM edited WHERE expires_at IS NOT NULL ORDER BY 1);
-    v_callers  text;
-    v_literal  text;
-    v_at       timestamptz;
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- pglimit's own functions have already checked their input, and they return the expiries.
-    GET DIAGNOSTICS v_callers = PG_CONTEXT;
-    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)"?\(' OR pglimit.is_restoring() THEN
-        RETURN NULL;
-    END IF;
-
-    -- The text between any two quotes is tried. Pairing them would go wrong after an apostrophe in a comment.
-    FOR v_literal IN
-        SELECT DISTINCT piece
-        FROM (SELECT piece, lead(piece, 1, '') OVER (ORDER BY n) AS next
-              FROM string_to_table(current_query(), '''') WITH ORDINALITY AS p (piece, n)) AS pieces
-        WHERE piece ~ '\d' AND length(piece) BETWEEN 6 AND 64 AND next !~* '^(::\w+)?\s+AT\s+TIME\s+ZONE'
-    LOOP
-        BEGIN
-            v_at := v_literal;
-        EXCEPTION WHEN data_exception THEN
-            CONTINUE;
-        END;
-        IF v_expiries[width_bucket(v_at, v_expiries)] = v_at THEN
-            PERFORM pglimit.read_expiry(v_literal, NULL);
-        END IF;
-    END LOOP;
-
-    FOREACH v_at IN ARRAY v_expiries[:20] LOOP
-        RAISE NOTICE 'expires on %', pglimit.time_in_words(v_at);
-    END LOOP;
-    IF cardinality(v_expiries) > 20 THEN
-        RAISE NOTICE 'and at % later times, up to %',
-            cardinality(v_expiries) - 20, pglimit.time_in_words(v_expiries[cardinality(v_expiries)]);
+    IF TG_OP = 'INSERT' THEN
+        PERFORM pglimit.confirm_times(ARRAY(SELECT expires_at FROM new_rows));
+    ELSE
+        PERFORM pglimit.confirm_times(ARRAY(
+            SELECT expires_at FROM (SELECT id, expires_at FROM new_rows EXCEPT SELECT id, expires_at FROM old_rows) AS changed));
     END IF;
     RETURN NULL;
 END $$;
 
-CREATE TRIGGER confirm_inserted_expiries AFTER INSERT ON pglimit.overrides REFERENCING NEW TABLE AS edited
+CREATE TRIGGER confirm_inserted_expiries AFTER INSERT ON pglimit.overrides REFERENCING NEW TABLE AS new_rows
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.confirm_expiries();
-CREATE TRIGGER confirm_updated_expiries AFTER UPDATE ON pglimit.overrides REFERENCING NEW TABLE AS edited
+CREATE TRIGGER confirm_updated_expiries AFTER UPDATE ON pglimit.overrides REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.confirm_expiries();
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -3309,7 +3431,7 @@ $file$; END $migration$;
 -- override_history.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- The history of overrides, and undoing a change.
+-- The history of overrides, and undoing a change. Blocks and suspensions share both.
 
 -- Returns this transaction's row in changes, which it adds on the first call.
 CREATE FUNCTION pglimit.current_change() RETURNS bigint
@@ -3358,27 +3480,36 @@ FOR EACH ROW EXECUTE FUNCTION pglimit.record_override();
 CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_override();
 
+-- Whether what the step left behind would still be in force at this time.
+CREATE FUNCTION pglimit.leaves_in_force(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN h.action <> 'delete' AND coalesce(h.new_expires_at > p_at, true);
+
+-- Whether what the step found would be. Undo brings nothing else back.
+CREATE FUNCTION pglimit.found_in_force(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN h.action <> 'insert' AND coalesce(h.old_expires_at > p_at, true);
+
 -- Reverses one step, or returns false if the override has been changed since.
--- An override that would have expired by now is not brought back.
-CREATE FUNCTION pglimit.undo_step(h pglimit.override_history) RETURNS boolean
+-- Steps from before at_least existed have NULL there.
+CREATE FUNCTION pglimit.undo_override_step(h pglimit.override_history) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := pglimit.clock();
     o     pglimit.overrides;
 BEGIN
     SELECT * INTO o FROM pglimit.overrides WHERE id = h.override_id FOR UPDATE;
-    IF FOUND AND (o.key, o.workspace, o.policy, o.max_requests, o.expires_at, o.reason)
-            IS DISTINCT FROM (h.key, h.workspace, h.policy, h.new_max_requests, h.new_expires_at, h.new_reason)
-       OR NOT FOUND AND h.action <> 'delete' AND coalesce(h.new_expires_at > v_now, true) THEN
+    IF FOUND AND (o.key, o.workspace, o.plan, o.policy, o.max_requests, o.at_least, o.expires_at, o.reason) IS DISTINCT FROM
+                 (h.key, h.workspace, h.plan, h.policy, h.new_max_requests, h.new_at_least IS TRUE, h.new_expires_at, h.new_reason)
+       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) THEN
         RETURN false;
-    END IF;
-
-    DELETE FROM pglimit.overrides WHERE id = o.id AND (h.action = 'insert' OR h.old_expires_at <= v_now);
-    IF h.action <> 'insert' AND coalesce(h.old_expires_at > v_now, true) THEN
-        INSERT INTO pglimit.overrides (id, key, workspace, policy, max_requests, expires_at, reason)
-        VALUES (h.override_id, h.key, h.workspace, h.policy, h.old_max_requests, h.old_expires_at, h.old_reason)
+    ELSIF pglimit.found_in_force(h, v_now) THEN
+        INSERT INTO pglimit.overrides (id, key, workspace, plan, policy, max_requests, at_least, expires_at, reason)
+        VALUES (h.override_id, h.key, h.workspace, h.plan, h.policy, h.old_max_requests, h.old_at_least IS TRUE, h.old_expires_at, h.old_reason)
         ON CONFLICT (id) DO UPDATE
-        SET (max_requests, expires_at, reason) = (excluded.max_requests, excluded.expires_at, excluded.reason);
+        SET (max_requests, at_least, expires_at, reason) = (excluded.max_requests, excluded.at_least, excluded.expires_at, excluded.reason);
+    ELSE
+        DELETE FROM pglimit.overrides WHERE id = o.id;
     END IF;
     RETURN true;
 END $$;
@@ -3396,7 +3527,9 @@ DECLARE
 BEGIN
     BEGIN
         FOR h IN SELECT * FROM pglimit.override_history s WHERE s.change_id = undo.change_id ORDER BY s.step DESC LOOP
-            v_clear := pglimit.undo_step(h);
+            v_clear := CASE h.kind WHEN 'override'   THEN pglimit.undo_override_step(h)
+                                   WHEN 'block'      THEN pglimit.undo_block_step(h)
+                                   WHEN 'suspension' THEN pglimit.undo_suspension_step(h) END;
             EXIT WHEN NOT v_clear;
         END LOOP;
     EXCEPTION WHEN unique_violation THEN
@@ -3409,20 +3542,22 @@ BEGIN
             HINT    = 'Take a change_id from pglimit.override_history.';
     ELSIF NOT v_clear THEN
         SELECT * INTO later FROM pglimit.override_history s
-        WHERE (s.key = h.key OR s.workspace = h.workspace) AND s.policy = h.policy AND s.step > h.step
+        WHERE (s.key, s.workspace, s.plan, s.policy) IS NOT DISTINCT FROM (h.key, h.workspace, h.plan, h.policy) AND s.step > h.step
         ORDER BY s.change_id = v_change, s.step DESC LIMIT 1;
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('nothing was undone: %s has since changed policy "%s" of %s, in change %s',
-                             later.changed_by, h.policy, pglimit.subject_in_words(h.key, h.workspace), later.change_id),
-            HINT    = 'Undo the later change first, or set the limit that you want with pglimit.set_limit.';
+            MESSAGE = format('nothing was undone: %s has since changed %s, in change %s', later.changed_by,
+                             concat_ws(' of ', CASE WHEN h.kind <> 'override' THEN 'the ' || h.kind END, 'policy "' || h.policy || '"',
+                                       pglimit.override_subject_in_words(h.key, h.workspace, h.plan)),
+                             later.change_id),
+            HINT    = 'Undo the later change first, or make the edit that you want yourself.';
     END IF;
 
     RETURN QUERY SELECT * FROM pglimit.override_history s WHERE s.change_id = v_change AND s.step > v_before ORDER BY s.step;
     IF NOT FOUND THEN
-        RAISE WARNING 'nothing was undone: the overrides of change % have expired', change_id;
+        RAISE WARNING 'nothing was undone: the edits of change % have expired', change_id;
     END IF;
 END $$;
-COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to overrides, or nothing if one has changed since. Returns its own steps.';
+COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to overrides, blocks and suspensions, or nothing if one has changed since. Returns its own steps.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -3430,6 +3565,97 @@ $file$; END $migration$;
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
 -- Blocks, which deny a key or a workspace under every policy.
+
+-- Of the blocks in force on a key and on its workspace, returns the one that ends last, or NULLs.
+CREATE FUNCTION pglimit.longest_block(p_key text, p_workspace text, p_at timestamptz) RETURNS pglimit.blocks
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT b FROM pglimit.blocks b
+            WHERE (b.key = p_key OR b.workspace = p_workspace) AND (b.expires_at IS NULL OR b.expires_at > p_at)
+            ORDER BY b.expires_at DESC NULLS FIRST, b.key NULLS LAST LIMIT 1);
+END $$;
+
+CREATE FUNCTION pglimit.warn_of_block(p_key text, p_workspace text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    b pglimit.blocks := pglimit.longest_block(p_key, coalesce(p_workspace, pglimit.last_workspace(p_key)), pglimit.clock());
+BEGIN
+    IF b.id IS NOT NULL THEN
+        RAISE WARNING '% is still denied everything, by the block of %',
+            pglimit.subject_in_words(p_key, p_workspace), pglimit.subject_in_words(b.key, b.workspace)
+            USING HINT = 'pglimit.unblock lifts that.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pglimit.clean_block() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT pglimit.is_restoring() THEN
+        SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
+        NEW.reason := pglimit.trimmed(NEW.reason);
+        PERFORM pglimit.check_expiry('expires_at', NEW.expires_at, 'block of ' || pglimit.subject_in_words(NEW.key, NEW.workspace));
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER clean BEFORE INSERT OR UPDATE ON pglimit.blocks
+FOR EACH ROW EXECUTE FUNCTION pglimit.clean_block();
+
+-- Adds a subject's block, or replaces the one it has.
+CREATE FUNCTION pglimit.put_block(p_key text, p_workspace text, p_expires_at timestamptz, p_reason text) RETURNS pglimit.blocks
+LANGUAGE plpgsql AS $$
+DECLARE
+    b pglimit.blocks;
+BEGIN
+    -- ON CONFLICT names one index, and each kind of subject has its own.
+    EXECUTE format(
+        'INSERT INTO pglimit.blocks (%1$I, expires_at, reason) VALUES ($1, $2, $3)
+         ON CONFLICT (%1$I) WHERE %1$I IS NOT NULL DO UPDATE SET (expires_at, reason) = (excluded.expires_at, excluded.reason)
+         RETURNING *',
+        CASE WHEN p_key IS NOT NULL THEN 'key' ELSE 'workspace' END)
+    INTO b USING coalesce(p_key, p_workspace), p_expires_at, p_reason;
+    RETURN b;
+END $$;
+
+-- expires_at takes any type, for the same reason as in set_limit.
+CREATE FUNCTION pglimit.block(
+    key text DEFAULT NULL, expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL)
+RETURNS SETOF pglimit.blocks
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET datestyle = ISO
+SET lock_timeout = '2s' AS $$
+DECLARE
+    v_subject record         := pglimit.read_subject(key, workspace);
+    v_old     pglimit.blocks := pglimit.longest_block(v_subject.key, v_subject.workspace, pglimit.clock());
+    v_new     pglimit.blocks;
+BEGIN
+    v_new := pglimit.put_block(v_subject.key, v_subject.workspace, pglimit.read_expiry(format('%s', expires_at), NULL), reason);
+    IF v_old.id IS NOT NULL AND v_new.expires_at < coalesce(v_old.expires_at, 'infinity') THEN
+        RAISE WARNING 'this shortens the block of %, which had %', pglimit.subject_in_words(v_new.key, v_new.workspace),
+            coalesce('its end on ' || pglimit.time_in_words(v_old.expires_at), 'no end');
+    END IF;
+    PERFORM pglimit.warn_of_no_traffic(v_new.key, v_new.workspace, NULL);
+    RETURN NEXT v_new;
+END $$;
+COMMENT ON FUNCTION pglimit.block IS 'Denies a key, or a workspace with all its keys, under every policy, until expires_at or unblock. Returns the block.';
+
+CREATE FUNCTION pglimit.unblock(key text DEFAULT NULL, workspace text DEFAULT NULL) RETURNS SETOF pglimit.blocks
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET lock_timeout = '2s' AS $$
+DECLARE
+    v_subject record := pglimit.read_subject(key, workspace);
+BEGIN
+    RETURN QUERY DELETE FROM pglimit.blocks b WHERE b.key = v_subject.key OR b.workspace = v_subject.workspace RETURNING b.*;
+    IF NOT FOUND THEN
+        RAISE WARNING '% has no block to lift', pglimit.subject_in_words(v_subject.key, v_subject.workspace)
+            USING HINT = 'pglimit.blocks lists them all.';
+    END IF;
+    PERFORM pglimit.warn_of_block(v_subject.key, v_subject.workspace);
+END $$;
+COMMENT ON FUNCTION pglimit.unblock IS 'Lifts the block of a key or a workspace, and returns it.';
 
 CREATE FUNCTION pglimit.record_block_step(p_action text, p_old pglimit.blocks, p_new pglimit.blocks) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -3462,6 +3688,26 @@ CREATE TRIGGER record AFTER INSERT OR UPDATE OR DELETE ON pglimit.blocks
 FOR EACH ROW EXECUTE FUNCTION pglimit.record_block();
 CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.blocks
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_block();
+
+-- Reverses one step of the history, or returns false if the block has been changed since.
+CREATE FUNCTION pglimit.undo_block_step(h pglimit.override_history) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+    b     pglimit.blocks;
+BEGIN
+    PERFORM FROM pglimit.blocks WHERE key = h.key OR workspace = h.workspace FOR UPDATE;
+    b := pglimit.longest_block(h.key, h.workspace, v_now);
+    IF (b.id IS NOT NULL) <> pglimit.leaves_in_force(h, v_now)
+       OR b.id IS NOT NULL AND (b.expires_at, b.reason) IS DISTINCT FROM (h.new_expires_at, h.new_reason) THEN
+        RETURN false;
+    ELSIF pglimit.found_in_force(h, v_now) THEN
+        PERFORM pglimit.put_block(h.key, h.workspace, h.old_expires_at, h.old_reason);
+    ELSE
+        DELETE FROM pglimit.blocks WHERE id = b.id;
+    END IF;
+    RETURN true;
+END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -3470,19 +3716,75 @@ $file$; END $migration$;
 DO $migration$ BEGIN EXECUTE $file$
 -- Suspensions, under which a policy counts without denying.
 
-CREATE FUNCTION pglimit.record_suspension() RETURNS trigger
+CREATE FUNCTION pglimit.clean_suspension() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO pglimit.override_history (change_id, action, policy, old_expires_at, new_expires_at)
-    VALUES (pglimit.current_change(), CASE WHEN NOT OLD.suspended THEN 'insert' WHEN NEW.suspended THEN 'update' ELSE 'delete' END,
-            OLD.name, OLD.suspended_until, NEW.suspended_until);
+    IF NEW.suspended_until IS NOT DISTINCT FROM OLD.suspended_until THEN
+        -- An end belongs to its own suspension, and must not cut the next one short.
+        IF NOT pglimit.is_suspended(NEW, pglimit.clock()) THEN
+            NEW.suspended_until := NULL;
+        END IF;
+    ELSIF NEW.suspended_until IS NOT NULL THEN
+        IF NOT NEW.suspended THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('policy "%s" is not suspended, so suspended_until would do nothing', NEW.name),
+                HINT    = 'Set suspended to true in the same statement.';
+        END IF;
+        PERFORM pglimit.check_expiry('suspended_until', NEW.suspended_until, format('suspension of policy "%s"', NEW.name));
+        PERFORM pglimit.confirm_times(ARRAY[NEW.suspended_until]);
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE TRIGGER clean BEFORE UPDATE OF suspended, suspended_until ON pglimit.policies
+FOR EACH ROW EXECUTE FUNCTION pglimit.clean_suspension();
+
+CREATE FUNCTION pglimit.record_suspension() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_was boolean := pglimit.is_suspended(OLD, pglimit.clock());
+BEGIN
+    IF v_was OR NEW.suspended THEN
+        INSERT INTO pglimit.override_history (change_id, action, policy, old_expires_at, new_expires_at)
+        VALUES (pglimit.current_change(), CASE WHEN NOT v_was THEN 'insert' WHEN NEW.suspended THEN 'update' ELSE 'delete' END,
+                OLD.name, CASE WHEN v_was THEN OLD.suspended_until END, NEW.suspended_until);
+    END IF;
     RETURN NULL;
 END $$;
 
 CREATE TRIGGER record AFTER UPDATE ON pglimit.policies
 FOR EACH ROW WHEN ((OLD.suspended, OLD.suspended_until) IS DISTINCT FROM (NEW.suspended, NEW.suspended_until))
 EXECUTE FUNCTION pglimit.record_suspension();
+CREATE TRIGGER record_delete AFTER DELETE ON pglimit.policies
+FOR EACH ROW EXECUTE FUNCTION pglimit.record_suspension();
+
+-- Makes the table show that expired suspensions are over. No decision depends on it.
+CREATE FUNCTION pglimit.tidy_suspensions(p_at timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE pglimit.policies SET suspended = false
+    WHERE name = ANY (ARRAY(SELECT name FROM pglimit.policies WHERE suspended AND suspended_until <= p_at FOR NO KEY UPDATE SKIP LOCKED));
+END $$;
+
+-- Reverses one step of the history, or returns false if the suspension has been changed since.
+CREATE FUNCTION pglimit.undo_suspension_step(h pglimit.override_history) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now     timestamptz := pglimit.clock();
+    v_restore boolean     := pglimit.found_in_force(h, v_now);
+    p         pglimit.policies;
+BEGIN
+    SELECT * INTO p FROM pglimit.policies WHERE name = h.policy FOR NO KEY UPDATE;
+    IF pglimit.is_suspended(p, v_now) <> pglimit.leaves_in_force(h, v_now)
+       OR pglimit.is_suspended(p, v_now) AND p.suspended_until IS DISTINCT FROM h.new_expires_at THEN
+        RETURN false;
+    END IF;
+    UPDATE pglimit.policies SET suspended = v_restore, suspended_until = CASE WHEN v_restore THEN h.old_expires_at END
+    WHERE name = h.policy;
+    RETURN true;
+END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -3526,7 +3828,7 @@ END $$;
 -- The union, unlike a CASE, lets a search by key or workspace use an index.
 CREATE VIEW pglimit.usage AS
 SELECT c.key, c.workspace, c.policy, c.app, u.used, l.max_requests, u.remaining, u.burst_remaining, u.resets_at,
-       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR p.suspended) AS enforced
+       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR pglimit.is_suspended(p, c.now)) AS enforced, (c.counter).plan
 FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'key'
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
@@ -3551,9 +3853,10 @@ COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit, o
 COMMENT ON COLUMN pglimit.usage.burst_remaining IS 'What the key can draw from its workspace''s burst on top of that, or NULL if it has none.';
 COMMENT ON COLUMN pglimit.usage.resets_at       IS 'When remaining next rises.';
 COMMENT ON COLUMN pglimit.usage.window_seconds  IS 'The length of the window.';
-COMMENT ON COLUMN pglimit.usage.source          IS 'Where the limit comes from: key override, workspace override, plan or policy.';
+COMMENT ON COLUMN pglimit.usage.source          IS 'Where the limit comes from: key override, workspace override, plan override, plan (the application passed it) or policy.';
 COMMENT ON COLUMN pglimit.usage.override_id     IS 'The id in overrides, if the limit comes from there.';
 COMMENT ON COLUMN pglimit.usage.enforced        IS 'False while the policy is a shadow or suspended, and so denies nothing.';
+COMMENT ON COLUMN pglimit.usage.plan            IS 'The plan, as of the last admitted request.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -3593,124 +3896,315 @@ $file$; END $migration$;
 -- limits.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Reading and changing one key's or one workspace's limits.
+-- Which limits a key, a workspace or a plan has, as far as the database can know.
 
--- Returns the workspace that came with the key's latest request. Only the application knows the current one.
-CREATE FUNCTION pglimit.last_workspace(p_key text) RETURNS text
+-- Reports whether overrides decide the limit, whatever limit the application passes.
+CREATE FUNCTION pglimit.has_base_override(p_key text, p_workspace text, p_plan text, p_policy text, p_at timestamptz) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce(
-        (SELECT c.workspace FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-         WHERE c.key = p_key AND m.per = 'key' AND c.workspace IS NOT NULL ORDER BY c.newest_at DESC LIMIT 1),
-        (SELECT nullif(d.workspace, '') FROM pglimit.denials d WHERE d.key = p_key ORDER BY d.minute DESC LIMIT 1));
+    RETURN (SELECT l.override_id IS NOT NULL
+            FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p_policy, pglimit.highest_limit(), NULL, p_at) AS l);
 END $$;
 
--- Returns the limit for the next request, assuming that it comes with the same plan limit as the last.
+-- Returns the limit for the next request, assuming that it comes with the same plan and
+-- limit as the last. That is not certain if the subject's recent callers have different
+-- limits, or if there are none and the application could pass a limit that holds.
 CREATE FUNCTION pglimit.current_limit(
-    p_key text, p_workspace text, p pglimit.policies, OUT max_requests bigint, OUT source text, OUT override_id bigint)
-LANGUAGE plpgsql AS $$
+    p_key text, p_workspace text, p_plan text, p pglimit.policies,
+    OUT max_requests bigint, OUT source text, OUT override_id bigint, OUT certain boolean)
+LANGUAGE plpgsql
+SET enable_seqscan = off
+SET jit = off AS $$
 DECLARE
-    v_now  timestamptz := pglimit.clock();
-    v_key  text        := CASE p.per WHEN 'key' THEN p_key END;
-    v_name text        := CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END;
-    v_plan pglimit.counters.plan_limit%TYPE;
+    v_now timestamptz := pglimit.clock();
+    v_key text        := CASE p.per WHEN 'key' THEN p_key END;
 BEGIN
-    SELECT c.plan_limit INTO v_plan FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m
-    WHERE c.key = v_name AND (m.policy, m.per) = (p.name, p.per) ORDER BY c.newest_at DESC LIMIT 1;
+    IF NOT pglimit.has_base_override(v_key, p_workspace, p_plan, p.name, v_now) THEN
+        SELECT l.*, min(l.max_requests) OVER () = max(l.max_requests) OVER () INTO max_requests, source, override_id, certain
+        FROM (SELECT c.plan, c.plan_limit, max(c.seen_at) AS seen_at
+              FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c GROUP BY 1, 2) AS c,
+             pglimit.limit_in_force(v_key, p_workspace, coalesce(p_plan, c.plan), p.name, c.plan_limit, p.max_requests, v_now) AS l
+        ORDER BY c.seen_at DESC LIMIT 1;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+        p_plan := coalesce(p_plan, pglimit.last_plan(p_key));
+    END IF;
 
     SELECT * INTO max_requests, source, override_id
-    FROM pglimit.limit_in_force(v_key, p_workspace, NULL, p.name, v_plan, p.max_requests, v_now);
+    FROM pglimit.limit_in_force(v_key, p_workspace, p_plan, p.name, NULL, p.max_requests, v_now);
+    certain := pglimit.has_base_override(v_key, p_workspace, p_plan, p.name, v_now);
 END $$;
 
-CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL)
+CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL, plan text DEFAULT NULL)
 RETURNS TABLE (policy text, per text, max_requests bigint, window_seconds integer, source text,
-               expires_at timestamptz, reason text, enforced boolean)
+               expires_at timestamptz, reason text, enforced boolean, period text, certain boolean)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_key       text := pglimit.stored_name(key);
-    v_workspace text := coalesce(pglimit.stored_name(workspace), pglimit.last_workspace(v_key));
+    v_now       timestamptz    := pglimit.clock();
+    v_key       text           := pglimit.stored_name(key);
+    v_workspace text           := coalesce(pglimit.stored_name(workspace), pglimit.last_workspace(v_key));
+    v_plan      text           := pglimit.stored_name(plan);
+    v_block     pglimit.blocks := pglimit.longest_block(v_key, v_workspace, v_now);
 BEGIN
-    IF v_workspace IS NULL THEN
-        PERFORM pglimit.read_subject(v_key, NULL);
-        RAISE NOTICE 'no workspace is known for key "%", so workspace overrides are left out', v_key
-            USING HINT = 'If it has one, pass that too: pglimit.limits_for(key, workspace).';
+    IF v_key IS NULL AND v_workspace IS NULL THEN
+        PERFORM pglimit.read_override_subject(NULL, NULL, v_plan);
+    ELSIF v_workspace IS NULL THEN
+        RAISE NOTICE 'no workspace is known for key "%", so workspace overrides and blocks are left out', v_key
+            USING HINT = 'If it has a workspace or a plan, pass those too: pglimit.limits_for(key, workspace, plan).';
+    END IF;
+
+    IF v_block.id IS NOT NULL THEN
+        RETURN QUERY
+        SELECT p.name, p.per, 0::bigint, p.window_seconds, CASE WHEN v_block.key IS NULL THEN 'workspace block' ELSE 'key block' END,
+               v_block.expires_at, v_block.reason, true, p.period, true
+        FROM pglimit.policies p ORDER BY p.name;
+        RETURN;
     END IF;
 
     RETURN QUERY
-    SELECT p.name, p.per, l.max_requests, p.window_seconds, l.source, o.expires_at, o.reason, NOT (p.shadow OR p.suspended)
+    SELECT p.name, p.per, l.max_requests, p.window_seconds, l.source, o.expires_at, o.reason,
+           NOT (p.shadow OR pglimit.is_suspended(p, v_now)), p.period, l.certain
     FROM pglimit.policies p
-    CROSS JOIN pglimit.current_limit(v_key, v_workspace, p) AS l
+    CROSS JOIN pglimit.current_limit(v_key, v_workspace, v_plan, p) AS l
     LEFT JOIN pglimit.overrides o ON o.id = l.override_id
     ORDER BY p.name;
 END $$;
-COMMENT ON FUNCTION pglimit.limits_for IS 'The limit in force under each policy, and its source, for a key, a workspace, or a key in a workspace.';
+COMMENT ON FUNCTION pglimit.limits_for IS 'The limit in force under each policy, and its source, for a key, a workspace or a plan. Where certain is false, the application may pass another.';
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- edits.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The functions that set and clear overrides.
 
 CREATE TYPE pglimit.limit_change AS (
-    key text, workspace text, policy text, old_limit bigint, new_limit bigint, source text, expires_at timestamptz);
-COMMENT ON TYPE pglimit.limit_change IS 'The limit in force before and after an edit, where it now comes from, and the expiry that was set.';
+    key text, workspace text, policy text, old_limit bigint, new_limit bigint, source text, expires_at timestamptz, plan text);
+COMMENT ON TYPE pglimit.limit_change IS 'The limit in force before and after an edit, where it now comes from, and the expiry that was set. NULL where the database cannot know.';
 
--- Adds a subject's standing or temporary override, or replaces the one it has.
+-- Checks the subject and the policy of an edit that is about to be made, and notes the old limit.
+CREATE FUNCTION pglimit.begin_edit(p_key text, p_workspace text, p_plan text, p_policy text) RETURNS pglimit.limit_change
+LANGUAGE plpgsql AS $$
+DECLARE
+    c        pglimit.limit_change;
+    v_policy pglimit.policies;
+BEGIN
+    SELECT * INTO c.key, c.workspace, c.plan FROM pglimit.read_override_subject(p_key, p_workspace, p_plan);
+    v_policy := pglimit.read_policy(p_policy);
+    c.policy := v_policy.name;
+    SELECT l.max_requests INTO c.old_limit
+    FROM pglimit.current_limit(c.key, coalesce(c.workspace, pglimit.last_workspace(c.key)), c.plan, v_policy) AS l WHERE l.certain;
+    RETURN c;
+END $$;
+
+-- Adds the new limit. Where that is not certain, it is the least that overrides guarantee, if they do.
+CREATE FUNCTION pglimit.end_edit(c pglimit.limit_change) RETURNS pglimit.limit_change
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now       timestamptz := pglimit.clock();
+    v_workspace text        := coalesce(c.workspace, pglimit.last_workspace(c.key));
+BEGIN
+    SELECT l.max_requests, l.source INTO c.new_limit, c.source
+    FROM pglimit.current_limit(c.key, v_workspace, c.plan, pglimit.read_policy(c.policy)) AS l WHERE l.certain;
+    IF NOT FOUND THEN
+        SELECT l.max_requests, l.source INTO c.new_limit, c.source
+        FROM pglimit.limit_in_force(c.key, v_workspace, c.plan, c.policy, NULL, NULL, v_now) AS l WHERE l.override_id IS NOT NULL;
+    END IF;
+    RETURN c;
+END $$;
+
+-- The subject's temporary override, or its standing one, or NULLs if it has none or that has expired.
+CREATE FUNCTION pglimit.own_override(c pglimit.limit_change, p_temporary boolean) RETURNS pglimit.overrides
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+BEGIN
+    RETURN (SELECT o FROM pglimit.overrides o
+            WHERE (o.key = c.key OR o.workspace = c.workspace OR o.plan = c.plan) AND o.policy = c.policy
+              AND CASE WHEN p_temporary THEN o.expires_at > v_now ELSE o.expires_at IS NULL END);
+END $$;
+
+-- Adds a subject's standing or temporary override, or replaces the one it has. An
+-- override that means "at least" does not replace a higher one, because that would lower the limit.
 CREATE FUNCTION pglimit.put_override(
-    p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text)
+    p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text,
+    p_plan text DEFAULT NULL, p_at_least boolean DEFAULT false)
 RETURNS pglimit.limit_change
 LANGUAGE plpgsql
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_subject   record           := pglimit.read_subject(p_key, p_workspace);
-    v_policy    pglimit.policies := pglimit.read_policy(p_policy);
-    v_workspace text             := coalesce(v_subject.workspace, pglimit.last_workspace(v_subject.key));
-    v_old       record           := pglimit.current_limit(v_subject.key, v_workspace, v_policy);
-    v_new       record;
-    v_id        bigint;
+    c         pglimit.limit_change := pglimit.begin_edit(p_key, p_workspace, p_plan, p_policy);
+    v_subject text                 := pglimit.override_subject_in_words(c.key, c.workspace, c.plan);
+    v_id      bigint;
+    v_other   pglimit.overrides;
 BEGIN
-    -- ON CONFLICT names one index, and keys and workspaces have one each.
-    IF v_subject.key IS NOT NULL THEN
-        INSERT INTO pglimit.overrides (key, policy, max_requests, expires_at, reason)
-        VALUES (v_subject.key, v_policy.name, p_max_requests, p_expires_at, p_reason)
-        ON CONFLICT (key, policy, (expires_at IS NULL)) WHERE key IS NOT NULL DO UPDATE
-        SET (max_requests, expires_at, reason) = (excluded.max_requests, excluded.expires_at, excluded.reason)
-        RETURNING id INTO v_id;
-    ELSE
-        INSERT INTO pglimit.overrides (workspace, policy, max_requests, expires_at, reason)
-        VALUES (v_subject.workspace, v_policy.name, p_max_requests, p_expires_at, p_reason)
-        ON CONFLICT (workspace, policy, (expires_at IS NULL)) WHERE workspace IS NOT NULL DO UPDATE
-        SET (max_requests, expires_at, reason) = (excluded.max_requests, excluded.expires_at, excluded.reason)
-        RETURNING id INTO v_id;
-    END IF;
+    -- ON CONFLICT names one index, and each kind of subject has its own.
+    EXECUTE format(
+        'INSERT INTO pglimit.overrides AS o (%1$I, policy, max_requests, expires_at, reason, at_least) VALUES ($1, $2, $3, $4, $5, $6)
+         ON CONFLICT (%1$I, policy, (expires_at IS NULL)) WHERE %1$I IS NOT NULL DO UPDATE
+         SET (max_requests, expires_at, reason, at_least) = (excluded.max_requests, excluded.expires_at, excluded.reason, excluded.at_least)
+         WHERE NOT excluded.at_least OR excluded.max_requests >= o.max_requests
+         RETURNING id',
+        CASE WHEN c.key IS NOT NULL THEN 'key' WHEN c.workspace IS NOT NULL THEN 'workspace' ELSE 'plan' END)
+    INTO v_id USING coalesce(c.key, c.workspace, c.plan), c.policy, p_max_requests, p_expires_at, p_reason, p_at_least;
+    c.expires_at := p_expires_at;
 
-    v_new := pglimit.current_limit(v_subject.key, v_workspace, v_policy);
-    IF v_new.override_id <> v_id THEN
-        RAISE WARNING 'the new limit of % is outranked by its temporary override of %, until %',
-            pglimit.subject_in_words(v_subject.key, v_subject.workspace), v_new.max_requests,
-            (SELECT pglimit.time_in_words(o.expires_at) FROM pglimit.overrides o WHERE o.id = v_new.override_id)
-            USING HINT = 'To end that one now, call pglimit.clear_limit with kind => ''temporary''.';
+    IF v_id IS NULL THEN
+        v_other := pglimit.own_override(c, p_expires_at IS NOT NULL);
+        IF v_other.expires_at < p_expires_at THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('%s has a temporary override of %s until %s, which this one would replace and lower',
+                                 v_subject, v_other.max_requests, pglimit.time_in_words(v_other.expires_at)),
+                HINT    = 'Raise it to that limit or more, or clear that override first.';
+        END IF;
+        RAISE WARNING 'nothing was changed: % already has an override of %', v_subject, v_other.max_requests;
+        c.expires_at := v_other.expires_at;
+    ELSIF p_expires_at IS NULL THEN
+        v_other := pglimit.own_override(c, true);
+        IF NOT v_other.at_least OR v_other.max_requests > p_max_requests THEN
+            RAISE WARNING 'the new limit of % is outranked by its temporary override of %, until %',
+                v_subject, v_other.max_requests, pglimit.time_in_words(v_other.expires_at)
+                USING HINT = 'To end that one now, call pglimit.clear_limit with kind => ''temporary''.';
+        END IF;
     END IF;
-    RETURN (v_subject.key, v_subject.workspace, v_policy.name::text, v_old.max_requests, v_new.max_requests, v_new.source, p_expires_at);
+    RETURN pglimit.end_edit(c);
 END $$;
 
--- Reports whether a key or a workspace has a counter or a denial. Each query names
--- one column, and repeats the condition of its partial index, so that it can use it.
-CREATE FUNCTION pglimit.has_recent_traffic(p_key text, p_workspace text) RETURNS boolean
-LANGUAGE plpgsql STABLE
-SET enable_seqscan = off
-SET enable_bitmapscan = off
-SET jit = off AS $$
+-- expires_at takes any type, so that a quoted time arrives as it was typed,
+-- rather than as the session's date style and zone would read it.
+CREATE FUNCTION pglimit.set_limit(
+    key text DEFAULT NULL, max_requests bigint DEFAULT NULL, policy text DEFAULT NULL,
+    expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL, plan text DEFAULT NULL)
+RETURNS SETOF pglimit.limit_change
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET datestyle = ISO
+SET lock_timeout = '2s' AS $$
 BEGIN
-    IF p_key IS NOT NULL THEN
-        RETURN EXISTS (SELECT FROM pglimit.counters c, pglimit.parse_meter(c.meter) AS m WHERE c.key = p_key AND m.per = 'key')
-            OR EXISTS (SELECT FROM pglimit.denials d WHERE d.key = p_key);
+    RETURN NEXT pglimit.warn_of_no_effect(pglimit.put_override(
+        key, workspace, policy, max_requests, pglimit.read_expiry(format('%s', expires_at), NULL), reason, plan, p_at_least => false));
+END $$;
+COMMENT ON FUNCTION pglimit.set_limit IS 'Sets the standing override of a key, a workspace or a plan, or with expires_at its temporary one. Returns the old and the new limit.';
+
+CREATE FUNCTION pglimit.raise_limit(
+    key text DEFAULT NULL, max_requests bigint DEFAULT NULL, policy text DEFAULT NULL,
+    expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL, plan text DEFAULT NULL)
+RETURNS SETOF pglimit.limit_change
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET datestyle = ISO
+SET lock_timeout = '2s' AS $$
+BEGIN
+    RETURN NEXT pglimit.warn_of_no_effect(pglimit.put_override(
+        key, workspace, policy, max_requests, pglimit.read_expiry(format('%s', expires_at), NULL), reason, plan, p_at_least => true));
+END $$;
+COMMENT ON FUNCTION pglimit.raise_limit IS 'Like set_limit, but the override means "at least": a caller whose limit is higher, now or later, keeps that.';
+
+CREATE FUNCTION pglimit.clear_limit(
+    key text DEFAULT NULL, policy text DEFAULT NULL, kind text DEFAULT 'both', workspace text DEFAULT NULL, plan text DEFAULT NULL)
+RETURNS SETOF pglimit.limit_change
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET lock_timeout = '2s' AS $$
+DECLARE
+    c      pglimit.limit_change := pglimit.begin_edit(key, workspace, plan, policy);
+    v_kind text                 := lower(pglimit.trimmed(kind) COLLATE "C");
+BEGIN
+    IF v_kind IS NULL OR v_kind NOT IN ('standing', 'temporary', 'both') THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('kind is %L, must be standing, temporary or both', kind);
     END IF;
-    RETURN EXISTS (SELECT FROM pglimit.counters c WHERE c.workspace = p_workspace)
-        OR EXISTS (SELECT FROM pglimit.denials d WHERE d.workspace = p_workspace AND d.workspace <> '');
+
+    DELETE FROM pglimit.overrides o
+    WHERE (o.key = c.key OR o.workspace = c.workspace OR o.plan = c.plan) AND o.policy = c.policy
+      AND v_kind IN ('both', CASE WHEN o.expires_at IS NULL THEN 'standing' ELSE 'temporary' END);
+    IF NOT FOUND THEN
+        RAISE WARNING '% has no % to clear under policy "%"', pglimit.override_subject_in_words(c.key, c.workspace, c.plan),
+            concat_ws(' ', nullif(v_kind, 'both'), 'override'), c.policy;
+    END IF;
+    RETURN NEXT pglimit.end_edit(c);
+END $$;
+COMMENT ON FUNCTION pglimit.clear_limit IS 'Deletes the standing override of a key, a workspace or a plan, its temporary one, or both. Returns the old and the new limit.';
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- warnings.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Warnings about edits that lower a caller's limit, or that may have no effect.
+
+CREATE FUNCTION pglimit.warn_of_no_traffic(p_key text, p_workspace text, p_plan text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT pglimit.has_recent_traffic(p_key, p_workspace, p_plan) THEN
+        RAISE WARNING '% has no recent traffic', pglimit.override_subject_in_words(p_key, p_workspace, p_plan)
+            USING HINT = 'The edit is made. Check the spelling: letter case matters, a key goes by its ID, never its secret, '
+                         'and a workspace or a plan is passed as workspace => ''name'' or plan => ''name''.';
+    END IF;
 END $$;
 
--- Warns when a new limit may have no effect: the name may be misspelt, the policy
--- may not be enforced, or a workspace's keys may have overrides of their own.
-CREATE FUNCTION pglimit.warn_of_no_effect(p_change pglimit.limit_change) RETURNS void
+-- Reports whether httpmw.ByAddress could give this key, which begins with "ip:".
+CREATE FUNCTION pglimit.is_address_key(p_key text) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_address inet;
+BEGIN
+    v_address := substr(p_key, 4);
+    RETURN substr(p_key, 4) = CASE WHEN family(v_address) = 4 OR v_address <<= '64:ff9b:1::/48' THEN host(v_address)
+                                   ELSE network(set_masklen(v_address, 64))::text END;
+EXCEPTION WHEN invalid_text_representation THEN
+    RETURN false;
+END $$;
+
+-- This is no error, because an application may make up such keys itself.
+CREATE FUNCTION pglimit.warn_of_odd_address() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT (pglimit.is_address_key(NEW.key) OR pglimit.is_restoring() OR pglimit.has_recent_traffic(NEW.key, NULL)) THEN
+        RAISE WARNING 'key "%" matches no caller: keys are compared as text, so a range does not cover its addresses', NEW.key
+            USING HINT = 'An IPv4 caller is named like ip:192.0.2.7, and an IPv6 caller by its /64, like ip:2001:db8::/64. '
+                         'For a range, have the application give those callers a plan or a workspace.';
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER warn_of_odd_address AFTER INSERT OR UPDATE OF key ON pglimit.overrides
+FOR EACH ROW WHEN (NEW.key LIKE 'ip:%') EXECUTE FUNCTION pglimit.warn_of_odd_address();
+CREATE TRIGGER warn_of_odd_address AFTER INSERT OR UPDATE OF key ON pglimit.blocks
+FOR EACH ROW WHEN (NEW.key LIKE 'ip:%') EXECUTE FUNCTION pglimit.warn_of_odd_address();
+
+-- An instance with traffic declares all of its policies every minute, and deletes the
+-- declarations that nobody has renewed. The warning is given once in a transaction.
+CREATE FUNCTION pglimit.warn_of_retired_policy() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_change bigint;
+BEGIN
+    IF EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.policy) OR NOT EXISTS (SELECT FROM pglimit.declarations)
+       OR pglimit.is_restoring() THEN
+        RETURN NULL;
+    END IF;
+    -- The trigger "record" has run before this one, because triggers run in the order of their names.
+    v_change := pglimit.current_change();
+    IF NOT EXISTS (SELECT FROM pglimit.override_history h WHERE h.change_id = v_change AND h.policy = NEW.policy OFFSET 1) THEN
+        RAISE WARNING 'policy "%" may be retired: instances are running, and none has had it in the last minutes', NEW.policy
+            USING HINT = 'The limit is set, but it does nothing unless a service with that policy is only idle. pglimit.usage shows the policies in use.';
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER warn_of_retired_policy AFTER INSERT OR UPDATE OF policy, max_requests ON pglimit.overrides
+FOR EACH ROW EXECUTE FUNCTION pglimit.warn_of_retired_policy();
+
+-- Warns when a new limit may have no effect: the name may be misspelt, the policy may not be enforced,
+-- the caller may be blocked, or a workspace's keys may have overrides of their own. Returns its argument.
+CREATE FUNCTION pglimit.warn_of_no_effect(c pglimit.limit_change) RETURNS pglimit.limit_change
 LANGUAGE plpgsql
 SET plan_cache_mode = force_custom_plan
 SET enable_seqscan = off
@@ -3719,79 +4213,124 @@ DECLARE
     v_now       timestamptz := pglimit.clock();
     v_outranked text[];
 BEGIN
-    IF NOT pglimit.has_recent_traffic(p_change.key, p_change.workspace) THEN
-        RAISE WARNING '% has no recent traffic', pglimit.subject_in_words(p_change.key, p_change.workspace)
-            USING HINT = 'The limit is set. Check the spelling: letter case matters, a key goes by its ID, never its secret, '
-                         'and a workspace is passed as workspace => ''name''.';
-    END IF;
+    PERFORM pglimit.warn_of_no_traffic(c.key, c.workspace, c.plan), pglimit.warn_of_block(c.key, c.workspace);
 
-    IF EXISTS (SELECT FROM pglimit.policies p WHERE p.name = p_change.policy AND (p.shadow OR p.suspended)) THEN
-        RAISE WARNING 'policy "%" is a shadow or suspended, so it denies nothing', p_change.policy;
+    IF EXISTS (SELECT FROM pglimit.policies p WHERE p.name = c.policy AND (p.shadow OR pglimit.is_suspended(p, v_now))) THEN
+        RAISE WARNING 'policy "%" is a shadow or suspended, so it denies nothing', c.policy;
     END IF;
 
     -- Without MATERIALIZED, the planner may read the whole primary key to get the keys in order.
     v_outranked := ARRAY(
-        WITH members AS MATERIALIZED (SELECT c.key FROM pglimit.counters c WHERE c.workspace = p_change.workspace)
+        WITH members AS MATERIALIZED (SELECT m.key FROM pglimit.counters m WHERE m.workspace = c.workspace)
         SELECT DISTINCT m.key
-        FROM members m, pglimit.limit_in_force(m.key, NULL, NULL, p_change.policy, NULL, NULL, v_now) AS l
+        FROM members m, pglimit.limit_in_force(m.key, c.workspace, NULL, c.policy, NULL, NULL, v_now) AS l
         WHERE l.source = 'key override'
         ORDER BY 1 LIMIT 20);
     IF v_outranked <> '{}' THEN
         RAISE WARNING 'the new limit of workspace "%" is outranked for keys with an override of their own, such as %',
-            p_change.workspace, array_to_string(v_outranked, ', ')
+            c.workspace, array_to_string(v_outranked, ', ')
             USING HINT = 'Remove those with pglimit.clear_limit.';
     END IF;
+    RETURN c;
 END $$;
 
--- expires_at takes any type, so that a quoted time arrives as it was typed,
--- rather than as the session's date style and zone would read it.
-CREATE FUNCTION pglimit.set_limit(
-    key text DEFAULT NULL, max_requests bigint DEFAULT NULL, policy text DEFAULT NULL,
-    expires_at anycompatible DEFAULT NULL::text, reason text DEFAULT NULL, workspace text DEFAULT NULL)
-RETURNS SETOF pglimit.limit_change
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET datestyle = ISO
-SET lock_timeout = '2s' AS $$
-DECLARE
-    v_change pglimit.limit_change;
-BEGIN
-    v_change := pglimit.put_override(key, workspace, policy, max_requests, pglimit.read_expiry(format('%s', expires_at), NULL), reason);
-    PERFORM pglimit.warn_of_no_effect(v_change);
-    RETURN NEXT v_change;
-END $$;
-COMMENT ON FUNCTION pglimit.set_limit IS 'Sets the standing override of a key or a workspace, or with expires_at its temporary one. Returns the old and the new limit.';
+-- The rest of this file compares limits before and after a statement that edits overrides. It relies on
+-- a rule of PostgreSQL's: a STABLE trigger, with the STABLE functions that it calls, does not see the
+-- changes of the statement that fired it, and a VOLATILE function does.
 
-CREATE FUNCTION pglimit.clear_limit(
-    key text DEFAULT NULL, policy text DEFAULT NULL, kind text DEFAULT 'both', workspace text DEFAULT NULL)
-RETURNS SETOF pglimit.limit_change
-LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET lock_timeout = '2s' AS $$
-DECLARE
-    v_subject   record           := pglimit.read_subject(key, workspace);
-    v_policy    pglimit.policies := pglimit.read_policy(policy);
-    v_kind      text             := lower(pglimit.trimmed(kind) COLLATE "C");
-    v_workspace text             := coalesce(v_subject.workspace, pglimit.last_workspace(v_subject.key));
-    v_old       record           := pglimit.current_limit(v_subject.key, v_workspace, v_policy);
+CREATE FUNCTION pglimit.limit_after_edit(
+    p_key text, p_workspace text, p_plan text, p_plan_limit bigint, p pglimit.policies, p_at timestamptz)
+RETURNS bigint
+LANGUAGE plpgsql VOLATILE AS $$
 BEGIN
-    IF v_kind IS NULL OR v_kind NOT IN ('standing', 'temporary', 'both') THEN
-        RAISE invalid_parameter_value USING MESSAGE = format('kind is %L, must be standing, temporary or both', kind);
+    RETURN (SELECT l.max_requests FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p.name, p_plan_limit, p.max_requests, p_at) AS l);
+END $$;
+
+-- Returns "from 1000 to 200" if the edit lowers the limit of such a caller, or else NULL.
+CREATE FUNCTION pglimit.lowering(p_key text, p_workspace text, p_plan text, p_plan_limit bigint, p pglimit.policies, p_at timestamptz)
+RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_old bigint := (SELECT l.max_requests FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p.name, p_plan_limit, p.max_requests, p_at) AS l);
+    v_new bigint := pglimit.limit_after_edit(p_key, p_workspace, p_plan, p_plan_limit, p, p_at);
+BEGIN
+    RETURN CASE WHEN v_new < v_old THEN format('from %s to %s', v_old, v_new) END;
+END $$;
+
+-- Describes up to p_most of a subject's recent callers whose limit the edit lowers.
+CREATE FUNCTION pglimit.lowered_callers(p_key text, p_workspace text, p_plan text, p pglimit.policies, p_at timestamptz, p_most integer)
+RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_groups text[];
+BEGIN
+    -- If a plan's edit lowers neither the lowest limit that the application can pass nor the
+    -- highest, it lowers none. That spares reading all counters when a plan is raised.
+    IF p_plan IS NOT NULL AND pglimit.lowering(NULL, NULL, p_plan, 0, p, p_at) IS NULL
+                          AND pglimit.lowering(NULL, NULL, p_plan, pglimit.highest_limit(), p, p_at) IS NULL THEN
+        RETURN '{}';
     END IF;
 
-    DELETE FROM pglimit.overrides o
-    WHERE (o.key = v_subject.key OR o.workspace = v_subject.workspace) AND o.policy = v_policy.name
-      AND v_kind IN ('both', CASE WHEN o.expires_at IS NULL THEN 'standing' ELSE 'temporary' END);
-    IF NOT FOUND THEN
-        RAISE WARNING '% has no % to clear under policy "%"', pglimit.subject_in_words(v_subject.key, v_subject.workspace),
-            concat_ws(' ', nullif(v_kind, 'both'), 'override'), v_policy.name;
+    -- Many callers share a plan and a limit, so those are tried once each, and single callers only where that lowers.
+    v_groups := ARRAY(
+        WITH groups AS MATERIALIZED (
+            SELECT DISTINCT c.plan, c.plan_limit FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c)
+        SELECT ROW(g.plan, g.plan_limit)::text FROM groups g
+        WHERE p_key IS NOT NULL OR pglimit.lowering(NULL, p_workspace, g.plan, g.plan_limit, p, p_at) IS NOT NULL);
+    IF v_groups = '{}' THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT format('%s %s under policy "%s"', pglimit.subject_in_words(c.key, c.workspace), words, p.name)
+        FROM (SELECT * FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c
+              WHERE ROW(c.plan, c.plan_limit)::text = ANY (v_groups) OFFSET 0) AS c,
+             pglimit.lowering(c.key, c.workspace, c.plan, c.plan_limit, p, p_at) AS words
+        WHERE words IS NOT NULL LIMIT p_most);
+END $$;
+
+CREATE FUNCTION pglimit.warn_of_lowering() RETURNS trigger
+LANGUAGE plpgsql STABLE SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_most    integer     := 10;
+    v_now     timestamptz := pglimit.clock();
+    v_edited  pglimit.overrides[];
+    v_lowered text[]      := '{}';
+    s         record;
+BEGIN
+    IF TG_OP <> 'INSERT' THEN
+        v_edited := ARRAY(SELECT ROW(o.*)::pglimit.overrides FROM old_rows o);
+    END IF;
+    IF TG_OP <> 'DELETE' THEN
+        v_edited := v_edited || ARRAY(SELECT ROW(o.*)::pglimit.overrides FROM new_rows o);
+    END IF;
+    IF v_edited = '{}' OR pglimit.is_restoring() THEN
+        RETURN NULL;
     END IF;
 
-    RETURN QUERY
-    SELECT v_subject.key, v_subject.workspace, v_policy.name, v_old.max_requests, l.max_requests, l.source, NULL::timestamptz
-    FROM pglimit.current_limit(v_subject.key, v_workspace, v_policy) AS l;
+    FOR s IN
+        SELECT o.key, o.workspace, o.plan, p AS policy
+        FROM (SELECT DISTINCT key, workspace, plan, policy FROM unnest(v_edited)) AS o JOIN pglimit.policies p ON p.name = o.policy
+    LOOP
+        v_lowered := v_lowered || pglimit.lowered_callers(s.key, s.workspace, s.plan, s.policy, v_now, v_most + 1 - cardinality(v_lowered));
+        EXIT WHEN cardinality(v_lowered) > v_most;
+    END LOOP;
+    IF v_lowered <> '{}' THEN
+        RAISE WARNING 'this lowers %', (SELECT string_agg(DISTINCT words, ', ') FROM unnest(v_lowered[:v_most]) AS words)
+                                       || CASE WHEN cardinality(v_lowered) > v_most THEN ', and more' ELSE '' END
+            USING HINT = 'If that is a mistake, pglimit.undo reverses it. pglimit.raise_limit lowers nobody.';
+    END IF;
+    RETURN NULL;
 END $$;
-COMMENT ON FUNCTION pglimit.clear_limit IS 'Deletes the standing override of a key or a workspace, its temporary one, or both. Returns the old and the new limit.';
+
+CREATE TRIGGER warn_of_lowering_insert AFTER INSERT ON pglimit.overrides REFERENCING NEW TABLE AS new_rows
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.warn_of_lowering();
+CREATE TRIGGER warn_of_lowering_update AFTER UPDATE ON pglimit.overrides REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.warn_of_lowering();
+CREATE TRIGGER warn_of_lowering_delete AFTER DELETE ON pglimit.overrides REFERENCING OLD TABLE AS old_rows
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.warn_of_lowering();
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -4374,7 +4913,9 @@ END $$;
 
 CREATE TRIGGER bound_idle_time AFTER INSERT OR UPDATE OR DELETE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
-CREATE TRIGGER bound_idle_time AFTER UPDATE OF suspended ON pglimit.policies
+CREATE TRIGGER bound_idle_time AFTER UPDATE OF suspended, suspended_until ON pglimit.policies
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
+CREATE TRIGGER bound_idle_time AFTER INSERT OR UPDATE OR DELETE ON pglimit.blocks
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
 CREATE TRIGGER bound_idle_time AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
@@ -4567,18 +5108,18 @@ DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
     PERFORM pglimit.grant_schema(v_role);
-    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.override_history TO %s', v_role);
+    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.blocks, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
-    EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
-    EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.clear_limit, '
-                   'pglimit.load_overrides, pglimit.undo, pglimit.reset_usage, pglimit.clock TO %s', v_role);
+    EXECUTE format('GRANT SELECT, UPDATE (suspended, suspended_until) ON pglimit.policies TO %s', v_role);
+    EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.raise_limit, pglimit.clear_limit, '
+                   'pglimit.block, pglimit.unblock, pglimit.load_overrides, pglimit.undo, pglimit.reset_usage, pglimit.clock TO %s', v_role);
 
     -- A view calls its functions as the reader. These write nothing, and read only what the reader may.
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND provolatile <> 'v' AND NOT prosecdef), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Upgrades keep the grant.';
+COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides and blocks, reset usage and suspend policies. Upgrades keep the grant.';
 $file$; END $migration$;
 -- +goose StatementEnd
 
@@ -4792,6 +5333,7 @@ BEGIN
     DROP FUNCTION pglimit.idempotency_bound_transaction;
     DROP FUNCTION pglimit.idempotency_commit_synchronously;
     DROP TRIGGER bound_idle_time ON pglimit.resets;
+    DROP TRIGGER bound_idle_time ON pglimit.blocks;
     DROP TRIGGER bound_idle_time ON pglimit.policies;
     DROP TRIGGER bound_idle_time ON pglimit.overrides;
     DROP FUNCTION pglimit.bound_idle_time;
@@ -4818,27 +5360,59 @@ BEGIN
     DROP FUNCTION pglimit.bare_heading;
     DROP FUNCTION pglimit.sheet_rows;
     DROP FUNCTION pglimit.sheet_delimiter;
-    DROP FUNCTION pglimit.clear_limit;
-    DROP FUNCTION pglimit.set_limit;
+    DROP TRIGGER warn_of_lowering_delete ON pglimit.overrides;
+    DROP TRIGGER warn_of_lowering_update ON pglimit.overrides;
+    DROP TRIGGER warn_of_lowering_insert ON pglimit.overrides;
+    DROP FUNCTION pglimit.warn_of_lowering;
+    DROP FUNCTION pglimit.lowered_callers;
+    DROP FUNCTION pglimit.lowering;
+    DROP FUNCTION pglimit.limit_after_edit;
     DROP FUNCTION pglimit.warn_of_no_effect;
-    DROP FUNCTION pglimit.has_recent_traffic;
+    DROP TRIGGER warn_of_retired_policy ON pglimit.overrides;
+    DROP FUNCTION pglimit.warn_of_retired_policy;
+    DROP TRIGGER warn_of_odd_address ON pglimit.blocks;
+    DROP TRIGGER warn_of_odd_address ON pglimit.overrides;
+    DROP FUNCTION pglimit.warn_of_odd_address;
+    DROP FUNCTION pglimit.is_address_key;
+    DROP FUNCTION pglimit.warn_of_no_traffic;
+    DROP FUNCTION pglimit.clear_limit;
+    DROP FUNCTION pglimit.raise_limit;
+    DROP FUNCTION pglimit.set_limit;
     DROP FUNCTION pglimit.put_override;
+    DROP FUNCTION pglimit.own_override;
+    DROP FUNCTION pglimit.end_edit;
+    DROP FUNCTION pglimit.begin_edit;
     DROP TYPE pglimit.limit_change;
     DROP FUNCTION pglimit.limits_for;
     DROP FUNCTION pglimit.current_limit;
-    DROP FUNCTION pglimit.last_workspace;
+    DROP FUNCTION pglimit.has_base_override;
     DROP VIEW pglimit.quota_usage;
     DROP VIEW pglimit.usage;
     DROP FUNCTION pglimit.counter_usage;
     DROP VIEW pglimit.live_counters;
+    DROP FUNCTION pglimit.undo_suspension_step;
+    DROP FUNCTION pglimit.tidy_suspensions;
+    DROP TRIGGER record_delete ON pglimit.policies;
     DROP TRIGGER record ON pglimit.policies;
     DROP FUNCTION pglimit.record_suspension;
+    DROP TRIGGER clean ON pglimit.policies;
+    DROP FUNCTION pglimit.clean_suspension;
+    DROP FUNCTION pglimit.undo_block_step;
     DROP TRIGGER record_truncate ON pglimit.blocks;
     DROP TRIGGER record ON pglimit.blocks;
     DROP FUNCTION pglimit.record_block;
     DROP FUNCTION pglimit.record_block_step;
+    DROP FUNCTION pglimit.unblock;
+    DROP FUNCTION pglimit.block;
+    DROP FUNCTION pglimit.put_block;
+    DROP TRIGGER clean ON pglimit.blocks;
+    DROP FUNCTION pglimit.clean_block;
+    DROP FUNCTION pglimit.warn_of_block;
+    DROP FUNCTION pglimit.longest_block;
     DROP FUNCTION pglimit.undo;
-    DROP FUNCTION pglimit.undo_step;
+    DROP FUNCTION pglimit.undo_override_step;
+    DROP FUNCTION pglimit.found_in_force;
+    DROP FUNCTION pglimit.leaves_in_force;
     DROP TRIGGER record_truncate ON pglimit.overrides;
     DROP TRIGGER record ON pglimit.overrides;
     DROP FUNCTION pglimit.record_override;
@@ -4850,6 +5424,15 @@ BEGIN
     DROP TRIGGER clean ON pglimit.overrides;
     DROP FUNCTION pglimit.clean_override;
     DROP FUNCTION pglimit.is_restoring;
+    DROP FUNCTION pglimit.confirm_times;
+    DROP FUNCTION pglimit.check_expiry;
+    DROP FUNCTION pglimit.has_recent_traffic;
+    DROP FUNCTION pglimit.last_plan;
+    DROP FUNCTION pglimit.last_workspace;
+    DROP FUNCTION pglimit.recent_callers;
+    DROP FUNCTION pglimit.override_subject_in_words;
+    DROP FUNCTION pglimit.read_override_subject;
+    DROP FUNCTION pglimit.fingerprint;
     DROP FUNCTION pglimit.time_in_words;
     DROP FUNCTION pglimit.read_expiry;
     DROP FUNCTION pglimit.read_policy;

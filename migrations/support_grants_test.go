@@ -13,10 +13,10 @@ func TestRolesHaveOnlyTheirOwnPrivileges(t *testing.T) {
 		SELECT string_agg(proname, ' ' ORDER BY proname) FROM pg_proc
 		WHERE pronamespace = 'pglimit'::regnamespace AND has_function_privilege($1, oid, 'EXECUTE')`
 
-	d.shows("denials:SELECT override_history:SELECT overrides:DELETE overrides:INSERT overrides:SELECT overrides:UPDATE "+
+	d.shows("blocks:SELECT denials:SELECT override_history:SELECT overrides:DELETE overrides:INSERT overrides:SELECT overrides:UPDATE "+
 		"policies:SELECT quota_usage:SELECT usage:SELECT", tables, d.support.Name)
-	d.shows("clear_limit limits_for load_overrides reset_usage set_limit undo", functions+" AND prosecdef", d.support.Name)
-	d.run(`UPDATE pglimit.policies SET suspended = true`)
+	d.shows("block clear_limit limits_for load_overrides raise_limit reset_usage set_limit unblock undo", functions+" AND prosecdef", d.support.Name)
+	d.run(`UPDATE pglimit.policies SET suspended = true, suspended_until = pglimit.clock() + '1 hour'`)
 	d.refuses("permission denied", `UPDATE pglimit.policies SET max_requests = 1`)
 	d.refuses("permission denied", `SELECT pglimit.grant_app(current_user)`)
 

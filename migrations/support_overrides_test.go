@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 	"unicode"
+
+	"github.com/pglimit/pglimit/pglimit"
 )
 
 const insertOverride = `INSERT INTO pglimit.overrides (key, workspace, policy, max_requests, expires_at) VALUES `
@@ -25,6 +27,7 @@ func TestOverridesAreCleanedUp(t *testing.T) {
 func TestPolicyMayBeLeftOutWhileThereIsOne(t *testing.T) {
 	t.Parallel()
 	d := newDesk(t)
+	d.allow(pglimit.Request{Key: "a"})
 	d.run(`INSERT INTO pglimit.overrides (key, max_requests) VALUES ('a', 3000)`)
 	d.shows("default|3000|50", `SELECT policy, old_limit, new_limit FROM pglimit.set_limit('a', 50)`)
 	d.shows("default|50|600", `SELECT policy, old_limit, new_limit FROM pglimit.clear_limit('a')`)
@@ -140,25 +143,24 @@ func TestTemporaryOverrideGivesWay(t *testing.T) {
 func TestSetLimitSaysWhatItChanged(t *testing.T) {
 	t.Parallel()
 	d := newDesk(t, deskTiers...)
-	const change = `SELECT old_limit, new_limit, source FROM pglimit.`
 	request := bulkRequest("a")
 	request.Limits = map[string]int{"bulk": 8}
 	d.allow(request)
 
-	d.shows("8|30|key override", change+`set_limit(' a', 30, 'Bulk', pglimit.clock() + '1 hour')`)
+	d.shows("8|30|key override", changeOf+`set_limit(' a', 30, 'Bulk', pglimit.clock() + '1 hour')`)
 	d.said("")
-	d.shows("30|30|key override", change+`set_limit('a', 50, 'bulk')`)
+	d.shows("30|30|key override", changeOf+`set_limit('a', 50, 'bulk')`)
 	d.said("outranked by its temporary override of 30")
-	d.shows("5|70|workspace override", change+`set_limit(workspace => 'acme', policy => 'bulk', max_requests => 70)`)
+	d.shows("8|70|workspace override", changeOf+`set_limit(workspace => 'acme', policy => 'bulk', max_requests => 70)`)
 	d.said("override of their own, such as a")
-	d.shows("30|50|key override", change+`clear_limit('a', 'bulk', 'Temporary')`)
-	d.shows("50|70|workspace override", change+`clear_limit('a', 'bulk')`)
-	d.shows("70|70|workspace override", change+`clear_limit('a', 'bulk')`)
+	d.shows("30|50|key override", changeOf+`clear_limit('a', 'bulk', 'Temporary')`)
+	d.shows("50|70|workspace override", changeOf+`clear_limit('a', 'bulk')`)
+	d.shows("70|70|workspace override", changeOf+`clear_limit('a', 'bulk')`)
 	d.said("no override to clear")
-	d.refuses("must be standing, temporary or both", change+`clear_limit('a', 'bulk', 'temp')`)
+	d.refuses("must be standing, temporary or both", changeOf+`clear_limit('a', 'bulk', 'temp')`)
 
 	d.run(`UPDATE pglimit.policies SET suspended = true`)
-	d.run(change + `set_limit('A', 1, 'bulk')`)
+	d.run(changeOf + `set_limit('A', 1, 'bulk')`)
 	d.said(`key "A" has no recent traffic`)
 	d.said("denies nothing")
 }

@@ -12,6 +12,7 @@ func TestLimitsGoUpToTenToTheFifteenth(t *testing.T) {
 	t.Parallel()
 	d := newDesk(t, deskTiers...)
 	const highest = "1000000000000000"
+	d.allow(bulkRequest("a"))
 	d.shows("5|"+highest, `SELECT old_limit, new_limit FROM pglimit.set_limit('a', `+highest+`, 'bulk')`)
 	d.shows(highest, `SELECT max_requests FROM pglimit.limits_for('a', 'acme') WHERE policy = 'bulk'`)
 	if got := strconv.Itoa(d.allow(bulkRequest("a")).Limit); got != highest {

@@ -48,15 +48,15 @@ DECLARE
     v_role regrole := pglimit.read_role(role);
 BEGIN
     PERFORM pglimit.grant_schema(v_role);
-    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.override_history TO %s', v_role);
+    EXECUTE format('GRANT SELECT ON pglimit.usage, pglimit.quota_usage, pglimit.denials, pglimit.blocks, pglimit.override_history TO %s', v_role);
     EXECUTE format('GRANT SELECT, INSERT, UPDATE, DELETE ON pglimit.overrides TO %s', v_role);
-    EXECUTE format('GRANT SELECT, UPDATE (suspended) ON pglimit.policies TO %s', v_role);
-    EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.clear_limit, '
-                   'pglimit.load_overrides, pglimit.undo, pglimit.reset_usage, pglimit.clock TO %s', v_role);
+    EXECUTE format('GRANT SELECT, UPDATE (suspended, suspended_until) ON pglimit.policies TO %s', v_role);
+    EXECUTE format('GRANT EXECUTE ON FUNCTION pglimit.limits_for, pglimit.set_limit, pglimit.raise_limit, pglimit.clear_limit, '
+                   'pglimit.block, pglimit.unblock, pglimit.load_overrides, pglimit.undo, pglimit.reset_usage, pglimit.clock TO %s', v_role);
 
     -- A view calls its functions as the reader. These write nothing, and read only what the reader may.
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
         WHERE pronamespace = 'pglimit'::regnamespace AND provolatile <> 'v' AND NOT prosecdef), v_role);
 END $$;
-COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides, reset usage and suspend policies. Upgrades keep the grant.';
+COMMENT ON FUNCTION pglimit.grant_support IS 'Lets a role read usage and history, edit overrides and blocks, reset usage and suspend policies. Upgrades keep the grant.';

@@ -13,7 +13,9 @@ END $$;
 
 CREATE TRIGGER bound_idle_time AFTER INSERT OR UPDATE OR DELETE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
-CREATE TRIGGER bound_idle_time AFTER UPDATE OF suspended ON pglimit.policies
+CREATE TRIGGER bound_idle_time AFTER UPDATE OF suspended, suspended_until ON pglimit.policies
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
+CREATE TRIGGER bound_idle_time AFTER INSERT OR UPDATE OR DELETE ON pglimit.blocks
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();
 CREATE TRIGGER bound_idle_time AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.bound_idle_time();

@@ -41,14 +41,11 @@ BEGIN
             HINT    = 'The history refers to it. Leave that column as it is.';
     END IF;
 
-    NEW.plan := pglimit.stored_name(NEW.plan);
-    IF NEW.plan IS NULL THEN
-        SELECT * INTO NEW.key, NEW.workspace FROM pglimit.read_subject(NEW.key, NEW.workspace);
-    END IF;
+    SELECT * INTO NEW.key, NEW.workspace, NEW.plan FROM pglimit.read_override_subject(NEW.key, NEW.workspace, NEW.plan);
     NEW.at_least := coalesce(NEW.at_least, false);
-    v_policy   := pglimit.read_policy(NEW.policy);
-    NEW.policy := v_policy.name;
-    NEW.reason := pglimit.trimmed(NEW.reason);
+    v_policy     := pglimit.read_policy(NEW.policy);
+    NEW.policy   := v_policy.name;
+    NEW.reason   := pglimit.trimmed(NEW.reason);
 
     IF NEW.key IS NOT NULL AND v_policy.per = 'workspace' THEN
         RAISE invalid_parameter_value USING
@@ -63,21 +60,15 @@ BEGIN
         RAISE invalid_parameter_value USING
             MESSAGE = format('max_requests is %s, but policy "%s" limits work in progress, to at most %s',
                              NEW.max_requests, NEW.policy, pglimit.concurrent_capacity(NEW.max_requests));
-    ELSIF NOT isfinite(NEW.expires_at) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('expires_at is %s', NEW.expires_at),
-            HINT    = 'Leave it NULL for an override that never ends.';
-    ELSIF NEW.expires_at <= v_now AND (NEW.max_requests, NEW.expires_at) IS DISTINCT FROM (OLD.max_requests, OLD.expires_at) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('expires_at is in the past (%s), so this override of %s would do nothing',
-                             pglimit.time_in_words(NEW.expires_at), pglimit.subject_in_words(NEW.key, NEW.workspace)),
-            HINT    = format('It is now %s. Give a later time, or delete the override to end it.', pglimit.time_in_words(v_now));
+    ELSIF (NEW.max_requests, NEW.expires_at) IS DISTINCT FROM (OLD.max_requests, OLD.expires_at) AND NEW.expires_at IS NOT NULL THEN
+        PERFORM pglimit.check_expiry('expires_at', NEW.expires_at,
+                                     'override of ' || pglimit.override_subject_in_words(NEW.key, NEW.workspace, NEW.plan));
     END IF;
 
     -- A subject has one temporary override for each policy, so an expired one is deleted first.
     IF NEW.expires_at IS NOT NULL THEN
         DELETE FROM pglimit.overrides o
-        WHERE (o.key = NEW.key OR o.workspace = NEW.workspace) AND o.policy = NEW.policy
+        WHERE (o.key = NEW.key OR o.workspace = NEW.workspace OR o.plan = NEW.plan) AND o.policy = NEW.policy
           AND o.expires_at <= v_now AND o.id <> NEW.id;
     END IF;
     RETURN NEW;
@@ -86,55 +77,21 @@ END $$;
 CREATE TRIGGER clean BEFORE INSERT OR UPDATE ON pglimit.overrides
 FOR EACH ROW EXECUTE FUNCTION pglimit.clean_override();
 
--- PostgreSQL reads '03/04/2030' by the session's date style and zone before any
--- trigger runs, so only the statement's text shows what was typed. This trigger
--- finds the quoted dates in that text that produced the new expiries, and checks
--- them with read_expiry. It cannot see parameters or COPY data, so it also reports
--- each expiry in words, for the person to check.
+-- Only the expiries that the statement has changed can have been typed in it.
 CREATE FUNCTION pglimit.confirm_expiries() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp
-SET standard_conforming_strings = on AS $$
-DECLARE
-    v_expiries timestamptz[] := ARRAY(SELECT DISTINCT expires_at FROM edited WHERE expires_at IS NOT NULL ORDER BY 1);
-    v_callers  text;
-    v_literal  text;
-    v_at       timestamptz;
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- pglimit's own functions have already checked their input, and they return the expiries.
-    GET DIAGNOSTICS v_callers = PG_CONTEXT;
-    IF v_expiries = '{}' OR v_callers ~ '\m(put_override|undo_step)"?\(' OR pglimit.is_restoring() THEN
-        RETURN NULL;
-    END IF;
-
-    -- The text between any two quotes is tried. Pairing them would go wrong after an apostrophe in a comment.
-    FOR v_literal IN
-        SELECT DISTINCT piece
-        FROM (SELECT piece, lead(piece, 1, '') OVER (ORDER BY n) AS next
-              FROM string_to_table(current_query(), '''') WITH ORDINALITY AS p (piece, n)) AS pieces
-        WHERE piece ~ '\d' AND length(piece) BETWEEN 6 AND 64 AND next !~* '^(::\w+)?\s+AT\s+TIME\s+ZONE'
-    LOOP
-        BEGIN
-            v_at := v_literal;
-        EXCEPTION WHEN data_exception THEN
-            CONTINUE;
-        END;
-        IF v_expiries[width_bucket(v_at, v_expiries)] = v_at THEN
-            PERFORM pglimit.read_expiry(v_literal, NULL);
-        END IF;
-    END LOOP;
-
-    FOREACH v_at IN ARRAY v_expiries[:20] LOOP
-        RAISE NOTICE 'expires on %', pglimit.time_in_words(v_at);
-    END LOOP;
-    IF cardinality(v_expiries) > 20 THEN
-        RAISE NOTICE 'and at % later times, up to %',
-            cardinality(v_expiries) - 20, pglimit.time_in_words(v_expiries[cardinality(v_expiries)]);
+    IF TG_OP = 'INSERT' THEN
+        PERFORM pglimit.confirm_times(ARRAY(SELECT expires_at FROM new_rows));
+    ELSE
+        PERFORM pglimit.confirm_times(ARRAY(
+            SELECT expires_at FROM (SELECT id, expires_at FROM new_rows EXCEPT SELECT id, expires_at FROM old_rows) AS changed));
     END IF;
     RETURN NULL;
 END $$;
 
-CREATE TRIGGER confirm_inserted_expiries AFTER INSERT ON pglimit.overrides REFERENCING NEW TABLE AS edited
+CREATE TRIGGER confirm_inserted_expiries AFTER INSERT ON pglimit.overrides REFERENCING NEW TABLE AS new_rows
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.confirm_expiries();
-CREATE TRIGGER confirm_updated_expiries AFTER UPDATE ON pglimit.overrides REFERENCING NEW TABLE AS edited
+CREATE TRIGGER confirm_updated_expiries AFTER UPDATE ON pglimit.overrides REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.confirm_expiries();

@@ -1,4 +1,4 @@
--- The history of overrides, and undoing a change.
+-- The history of overrides, and undoing a change. Blocks and suspensions share both.
 
 -- Returns this transaction's row in changes, which it adds on the first call.
 CREATE FUNCTION pglimit.current_change() RETURNS bigint
@@ -47,27 +47,36 @@ FOR EACH ROW EXECUTE FUNCTION pglimit.record_override();
 CREATE TRIGGER record_truncate BEFORE TRUNCATE ON pglimit.overrides
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.record_override();
 
+-- Whether what the step left behind would still be in force at this time.
+CREATE FUNCTION pglimit.leaves_in_force(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN h.action <> 'delete' AND coalesce(h.new_expires_at > p_at, true);
+
+-- Whether what the step found would be. Undo brings nothing else back.
+CREATE FUNCTION pglimit.found_in_force(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN h.action <> 'insert' AND coalesce(h.old_expires_at > p_at, true);
+
 -- Reverses one step, or returns false if the override has been changed since.
--- An override that would have expired by now is not brought back.
-CREATE FUNCTION pglimit.undo_step(h pglimit.override_history) RETURNS boolean
+-- Steps from before at_least existed have NULL there.
+CREATE FUNCTION pglimit.undo_override_step(h pglimit.override_history) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     v_now timestamptz := pglimit.clock();
     o     pglimit.overrides;
 BEGIN
     SELECT * INTO o FROM pglimit.overrides WHERE id = h.override_id FOR UPDATE;
-    IF FOUND AND (o.key, o.workspace, o.policy, o.max_requests, o.expires_at, o.reason)
-            IS DISTINCT FROM (h.key, h.workspace, h.policy, h.new_max_requests, h.new_expires_at, h.new_reason)
-       OR NOT FOUND AND h.action <> 'delete' AND coalesce(h.new_expires_at > v_now, true) THEN
+    IF FOUND AND (o.key, o.workspace, o.plan, o.policy, o.max_requests, o.at_least, o.expires_at, o.reason) IS DISTINCT FROM
+                 (h.key, h.workspace, h.plan, h.policy, h.new_max_requests, h.new_at_least IS TRUE, h.new_expires_at, h.new_reason)
+       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) THEN
         RETURN false;
-    END IF;
-
-    DELETE FROM pglimit.overrides WHERE id = o.id AND (h.action = 'insert' OR h.old_expires_at <= v_now);
-    IF h.action <> 'insert' AND coalesce(h.old_expires_at > v_now, true) THEN
-        INSERT INTO pglimit.overrides (id, key, workspace, policy, max_requests, expires_at, reason)
-        VALUES (h.override_id, h.key, h.workspace, h.policy, h.old_max_requests, h.old_expires_at, h.old_reason)
+    ELSIF pglimit.found_in_force(h, v_now) THEN
+        INSERT INTO pglimit.overrides (id, key, workspace, plan, policy, max_requests, at_least, expires_at, reason)
+        VALUES (h.override_id, h.key, h.workspace, h.plan, h.policy, h.old_max_requests, h.old_at_least IS TRUE, h.old_expires_at, h.old_reason)
         ON CONFLICT (id) DO UPDATE
-        SET (max_requests, expires_at, reason) = (excluded.max_requests, excluded.expires_at, excluded.reason);
+        SET (max_requests, at_least, expires_at, reason) = (excluded.max_requests, excluded.at_least, excluded.expires_at, excluded.reason);
+    ELSE
+        DELETE FROM pglimit.overrides WHERE id = o.id;
     END IF;
     RETURN true;
 END $$;
@@ -85,7 +94,9 @@ DECLARE
 BEGIN
     BEGIN
         FOR h IN SELECT * FROM pglimit.override_history s WHERE s.change_id = undo.change_id ORDER BY s.step DESC LOOP
-            v_clear := pglimit.undo_step(h);
+            v_clear := CASE h.kind WHEN 'override'   THEN pglimit.undo_override_step(h)
+                                   WHEN 'block'      THEN pglimit.undo_block_step(h)
+                                   WHEN 'suspension' THEN pglimit.undo_suspension_step(h) END;
             EXIT WHEN NOT v_clear;
         END LOOP;
     EXCEPTION WHEN unique_violation THEN
@@ -98,17 +109,19 @@ BEGIN
             HINT    = 'Take a change_id from pglimit.override_history.';
     ELSIF NOT v_clear THEN
         SELECT * INTO later FROM pglimit.override_history s
-        WHERE (s.key = h.key OR s.workspace = h.workspace) AND s.policy = h.policy AND s.step > h.step
+        WHERE (s.key, s.workspace, s.plan, s.policy) IS NOT DISTINCT FROM (h.key, h.workspace, h.plan, h.policy) AND s.step > h.step
         ORDER BY s.change_id = v_change, s.step DESC LIMIT 1;
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('nothing was undone: %s has since changed policy "%s" of %s, in change %s',
-                             later.changed_by, h.policy, pglimit.subject_in_words(h.key, h.workspace), later.change_id),
-            HINT    = 'Undo the later change first, or set the limit that you want with pglimit.set_limit.';
+            MESSAGE = format('nothing was undone: %s has since changed %s, in change %s', later.changed_by,
+                             concat_ws(' of ', CASE WHEN h.kind <> 'override' THEN 'the ' || h.kind END, 'policy "' || h.policy || '"',
+                                       pglimit.override_subject_in_words(h.key, h.workspace, h.plan)),
+                             later.change_id),
+            HINT    = 'Undo the later change first, or make the edit that you want yourself.';
     END IF;
 
     RETURN QUERY SELECT * FROM pglimit.override_history s WHERE s.change_id = v_change AND s.step > v_before ORDER BY s.step;
     IF NOT FOUND THEN
-        RAISE WARNING 'nothing was undone: the overrides of change % have expired', change_id;
+        RAISE WARNING 'nothing was undone: the edits of change % have expired', change_id;
     END IF;
 END $$;
-COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to overrides, or nothing if one has changed since. Returns its own steps.';
+COMMENT ON FUNCTION pglimit.undo IS 'Reverses all that one transaction did to overrides, blocks and suspensions, or nothing if one has changed since. Returns its own steps.';

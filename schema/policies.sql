@@ -1,4 +1,4 @@
--- The table of policies, which is for people. Decisions read only "suspended" from
+-- The table of policies, which is for people. Decisions read only suspensions from
 -- it, because each call carries its policy's definition.
 
 CREATE FUNCTION pglimit.definition(p pglimit.policies) RETURNS jsonb
@@ -34,6 +34,8 @@ BEGIN
 
     DELETE FROM pglimit.declarations
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM pglimit.declarations WHERE last_seen_at < v_unused FOR UPDATE SKIP LOCKED));
+
+    PERFORM pglimit.tidy_suspensions(v_now);
 
     FOR v_shown IN
         SELECT shown.*
@@ -82,7 +84,7 @@ BEGIN
        AND NOT EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.name AND d.definition = pglimit.definition(NEW)) THEN
         RAISE invalid_parameter_value USING
             MESSAGE = format('policy "%s" is defined in the application''s code, so editing it here would change no decision', OLD.name),
-            HINT    = 'Change it in the code, or give a key or workspace its own limit with pglimit.set_limit. Only "suspended" can be edited.';
+            HINT    = 'Change it in the code, or give a key, workspace or plan its own limit with pglimit.set_limit. Only suspensions can be edited.';
     END IF;
     RETURN NEW;
 END $$;

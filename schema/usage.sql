@@ -35,7 +35,7 @@ END $$;
 -- The union, unlike a CASE, lets a search by key or workspace use an index.
 CREATE VIEW pglimit.usage AS
 SELECT c.key, c.workspace, c.policy, c.app, u.used, l.max_requests, u.remaining, u.burst_remaining, u.resets_at,
-       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR p.suspended) AS enforced
+       c.window_seconds, l.source, l.override_id, NOT (p.shadow OR pglimit.is_suspended(p, c.now)) AS enforced, (c.counter).plan
 FROM (SELECT key, workspace, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'key'
       UNION ALL
       SELECT NULL, key, policy, app, window_seconds, now, counter FROM pglimit.live_counters WHERE per = 'workspace') AS c
@@ -60,6 +60,7 @@ COMMENT ON COLUMN pglimit.usage.remaining       IS 'What is left of the limit, o
 COMMENT ON COLUMN pglimit.usage.burst_remaining IS 'What the key can draw from its workspace''s burst on top of that, or NULL if it has none.';
 COMMENT ON COLUMN pglimit.usage.resets_at       IS 'When remaining next rises.';
 COMMENT ON COLUMN pglimit.usage.window_seconds  IS 'The length of the window.';
-COMMENT ON COLUMN pglimit.usage.source          IS 'Where the limit comes from: key override, workspace override, plan or policy.';
+COMMENT ON COLUMN pglimit.usage.source          IS 'Where the limit comes from: key override, workspace override, plan override, plan (the application passed it) or policy.';
 COMMENT ON COLUMN pglimit.usage.override_id     IS 'The id in overrides, if the limit comes from there.';
 COMMENT ON COLUMN pglimit.usage.enforced        IS 'False while the policy is a shadow or suspended, and so denies nothing.';
+COMMENT ON COLUMN pglimit.usage.plan            IS 'The plan, as of the last admitted request.';
