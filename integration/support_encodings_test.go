@@ -12,10 +12,10 @@ func TestSupportLoadsWindowsEncodings(t *testing.T) {
 	t.Parallel()
 	d := openSupportDesk(t)
 	var unicodeText []byte
-	for _, unit := range utf16.Encode([]rune("\ufeffKey\tPolicy\tMax requests\tReason\r\nclé\tbulk\t3\u00a0000\t5 €\r\n")) {
+	for _, unit := range utf16.Encode([]rune("\ufeffKey\tPolicy\tMax requests\tReason\x00\r\nclé\tbulk\t3\u00a0000\t5 €\r\n")) {
 		unicodeText = binary.LittleEndian.AppendUint16(unicodeText, unit)
 	}
-	sheets := []string{"Key;Policy;Max requests;Reason\r\ncl\xe9;bulk;3\xa0000;5 \x80\r\n", string(unicodeText)}
+	sheets := []string{"Key;Policy;Max requests;Reason\x00\r\ncl\xe9;bulk;3\xa0000;5 \x80\r\n", string(unicodeText)}
 
 	for n, recipe := range doctest.Blocks(t, spreadsheetPage, "sql")[1:] {
 		d.db.Exec(t, "DELETE FROM pglimit.overrides")
