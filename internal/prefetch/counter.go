@@ -24,6 +24,9 @@ const (
 	// expectedUse is the part of its time in which a lease is expected to be used up.
 	// Most leases then leave nothing to give back.
 	expectedUse = 0.75
+
+	// fastestGrowth is how many times larger than the last one a surge can make a lease.
+	fastestGrowth = 4
 )
 
 func worthLeasing(size, cost int64) bool { return size >= leastRequests*max(cost, 1) }
@@ -145,13 +148,25 @@ func (c *counter) noteDemand(cost int64, now core.Instant) {
 	c.demand = max(c.demand+served+float64(cost), 0)
 }
 
+// expectedNeed is what the next lease should hold. The demand is slow to follow a surge, so
+// a lease that has gone in half the expected time sets the pace instead.
+func (c *counter) expectedNeed(now core.Instant) float64 {
+	horizon := expectedUse * float64(servedFor(c.Policy))
+	need := c.demand * horizon / float64(demandDecay)
+	if l := c.newer.Load(); l != nil {
+		if growth := horizon / float64(max(now-l.received, 1)); growth >= 2 {
+			need = max(need, float64(l.noted)*min(growth, fastestGrowth))
+		}
+	}
+	return need
+}
+
 // refill fetches a lease, if one is needed and would serve several requests of this cost.
 func (c *counter) refill(t terms, cost int64, now core.Instant) {
 	if l := c.newer.Load(); l != nil && now < l.until && !l.runsLow(cost) {
 		return
 	}
-	expected := c.demand * expectedUse * float64(servedFor(c.Policy)) / float64(demandDecay)
-	size := int64(min(expected, float64(c.remaining.Load()/askedShare)))
+	size := int64(min(c.expectedNeed(now), float64(c.remaining.Load()/askedShare)))
 	if p := c.prefetcher; worthLeasing(size, cost) && !c.fetching && !c.forgotten && c.paused.Load() == 0 && !p.closed.Load() && !p.busy() {
 		c.fetching = true
 		c.fetched.Add(size)
