@@ -15,15 +15,15 @@ func (l *Limiter) AwaitLeases() {
 	}
 }
 
-// DelayLeases makes a new limiter call delay between the database's answer to a request for
-// a lease and its arrival. The limiter's callers must not use context.Background.
-func (l *Limiter) DelayLeases(delay func()) {
+// WatchLeases makes a new limiter call watch between the database's answer and its arrival,
+// whenever it fetches or gives back a lease. Its callers must not use context.Background.
+func (l *Limiter) WatchLeases(watch func(fetch bool)) {
 	b := l.postgres()
 	config := l.prefetchConfig(b)
 	config.Send = func(ctx context.Context, j *batch.Job) error {
 		err := b.ask(ctx, j)
-		if ctx == context.Background() && j.Request.Op == core.Allow {
-			delay()
+		if ctx == context.Background() {
+			watch(j.Request.Op == core.Allow)
 			j.Outcome.Received = l.clock.Now()
 		}
 		return err

@@ -75,7 +75,10 @@ func (r *leaseRace) upTo(d time.Duration) time.Duration {
 // start adds an instance, some of whose leases are slow to arrive.
 func (r *leaseRace) start() *member {
 	m, slow := r.join(prefetched(r.policy)), rand.New(rand.NewPCG(r.random.Uint64(), 0))
-	m.DelayLeases(func() {
+	m.WatchLeases(func(fetch bool) {
+		if !fetch {
+			return
+		}
 		if r.noteWindow(); slow.IntN(12) == 0 {
 			r.clock.Advance(time.Duration(slow.IntN(600)) * time.Millisecond)
 		}
