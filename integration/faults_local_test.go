@@ -190,12 +190,12 @@ func fillOverrides(n int) string {
 
 func TestTheCopyOfOverridesIsBoundedWithZerosFirst(t *testing.T) {
 	t.Parallel()
-	d := startCopyDrill(t, fillOverrides(100_010)+`SELECT pglimit.set_limit('stopped', 0, 'default')`)
-	d.awaitCopy(map[[2]string]int{{"stopped"}: 0, {"key_99999"}: 5, {"key_100000"}: faultLimit})
+	d := startCopyDrill(t, fillOverrides(120_010)+`SELECT pglimit.set_limit('stopped', 0, 'default')`)
+	d.awaitCopy(map[[2]string]int{{"stopped"}: 0, {"key_119999"}: 5, {"key_120000"}: faultLimit})
 
 	pages := d.tap.matches.Load()
-	d.db.Exec(t, `SELECT pglimit.set_limit(key, n, 'default') FROM (VALUES ('key_1', 6), ('key_100005', 0), ('late', 7)) AS edits (key, n)`)
-	d.awaitCopy(map[[2]string]int{{"key_1"}: 6, {"key_100005"}: 0, {"late"}: faultLimit})
+	d.db.Exec(t, `SELECT pglimit.set_limit(key, n, 'default') FROM (VALUES ('key_1', 6), ('key_120005', 0), ('late', 7)) AS edits (key, n)`)
+	d.awaitCopy(map[[2]string]int{{"key_1"}: 6, {"key_120005"}: 0, {"late"}: faultLimit})
 	expectAtMost(t, "pages reloaded for a small edit", d.tap.matches.Load()-pages, 0)
 
 	// Small edits make room for those that were left out.
@@ -203,7 +203,7 @@ func TestTheCopyOfOverridesIsBoundedWithZerosFirst(t *testing.T) {
 		d.db.Exec(t, `DELETE FROM pglimit.overrides WHERE id BETWEEN $1 AND $1 + 599`, from)
 		d.awaitCopy(map[[2]string]int{{fmt.Sprint("key_", from)}: faultLimit})
 	}
-	d.awaitCopy(map[[2]string]int{{"key_100000"}: 5, {"late"}: 7})
+	d.awaitCopy(map[[2]string]int{{"key_120000"}: 5, {"late"}: 7})
 }
 
 func TestColleaguesEditsDoNotWaitForEachOther(t *testing.T) {

@@ -690,6 +690,7 @@ CREATE TYPE pglimit.terms AS (
     max_requests bigint,   -- the limit in force
     capacity     bigint,   -- the most that the counter may hold under that limit
     workspace    text,
+    plan         text,
     plan_limit   bigint,
     holder       bigint,   -- the reservation that takes or frees a concurrent place
     zone         text,     -- these two shape a quota's next period
@@ -735,6 +736,7 @@ DECLARE
     v_blank pglimit.counters := pglimit.blank_counter(c.key, c.meter, c.span);
 BEGIN
     v_blank.workspace  := c.workspace;
+    v_blank.plan       := c.plan;
     v_blank.revision   := c.revision;
     v_blank.generation := c.generation + 1;
     RETURN v_blank;
@@ -747,7 +749,7 @@ CREATE FUNCTION pglimit.with_state(
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, t.plan)::pglimit.counters;
 
 -- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
 CREATE FUNCTION pglimit.highest_count() RETURNS bigint
@@ -908,17 +910,18 @@ DO $migration$ BEGIN EXECUTE $file$
 --
 -- A call takes its batch as parallel arrays. The first of them define its meters,
 -- and the others point into those by position. Counters arrive once each, sorted by
--- key and meter. Every call locks them in that order, so calls do not deadlock.
+-- algorithm, key and meter. Every call locks them in that order, so calls do not deadlock.
 --
 -- The entry points pin their plans. A generic plan spares planning each call, and
 -- without enable_seqscan a plan made for an empty table would stay a scan.
 
 CREATE TYPE pglimit.call AS (
-    version    bigint,  -- of the last committed change
+    version    bigint,  -- of the last change, which may be about to commit
     suspended  text[],  -- the suspended policies, or NULL
     horizon    bigint,
     has_resets boolean,
-    waited     interval); -- for its turn, or NULL
+    waited     interval, -- for its turn, or NULL
+    began_at   timestamptz); -- when it had its turn
 
 -- A call that has waited for its turn has that much less time for a row, so the two cannot add
 -- up to its timeout. Timeouts are in milliseconds. The lock's first key spells "pglt" in ASCII.
@@ -945,51 +948,82 @@ CREATE FUNCTION pglimit.take_turn(p_turn integer, p_timeout text) RETURNS interv
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN pglimit.wait_for_turn(p_turn, p_timeout) END;
 
--- Prepares a transaction that decides. p_clean_version is a version at which the
--- caller saw no pending reset, which spares looking for them until the next change.
+CREATE FUNCTION pglimit.suspended_policies() RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_now timestamptz := pglimit.clock();
+BEGIN
+    RETURN nullif(ARRAY(SELECT p.name FROM pglimit.policies p WHERE pglimit.is_suspended(p, v_now)), '{}');
+END $$;
+
+-- Prepares a transaction that decides. p_clean_version is a version at which the caller saw
+-- no pending reset and no suspension, which spares looking for them until the next change.
 CREATE FUNCTION pglimit.begin_call(p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text)
 RETURNS pglimit.call
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_setting text;
-    v_call    pglimit.call;
-BEGIN
     -- As a SET clause, synchronous_commit would be undone before the commit.
-    v_setting := set_config('synchronous_commit', 'off', true) || set_config('lock_timeout', p_lock_timeout, true);
-
-    SELECT coalesce((SELECT version FROM pglimit.changes WHERE version IS NOT NULL ORDER BY version DESC LIMIT 1), 0),
-           nullif(ARRAY(SELECT name FROM pglimit.policies WHERE suspended), '{}')
-    INTO v_call.version, v_call.suspended;
-    v_call.has_resets := v_call.version <> p_clean_version;
+    v_setting   text    := set_config('synchronous_commit', 'off', true) || set_config('lock_timeout', p_lock_timeout, true);
+    v_version   bigint  := coalesce(pg_sequence_last_value('pglimit.change_versions'), 0);
+    v_is_clean  boolean := v_version IS NOT DISTINCT FROM p_clean_version;
+    v_suspended text[]  := CASE WHEN NOT v_is_clean THEN pglimit.suspended_policies() END;
 
     -- Measuring costs as much as a few calls, so one call in a hundred does it for all.
-    v_call.horizon := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
-                           ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
-
-    v_call.waited := pglimit.take_turn(p_turn, p_turn_timeout);
-    RETURN v_call;
+    v_horizon bigint   := CASE WHEN random() < 0.01 THEN pglimit.measure_horizon()
+                               ELSE coalesce(pg_sequence_last_value('pglimit.horizon'), 0) END;
+    v_waited  interval := pglimit.take_turn(p_turn, p_turn_timeout);
+BEGIN
+    RETURN ROW(v_version, v_suspended, v_horizon, NOT v_is_clean, v_waited, pglimit.clock())::pglimit.call;
 END $$;
 
--- The fast path is one statement for a batch of requests under one policy each. It
--- returns a row for each counter that it has changed, in no particular order, and
--- leaves the others to decide_v2 or adjust_v2.
+-- The limit in force for each item. An instance passes those that it knows from its copy of the
+-- overrides in p_known, and this looks up the others. p_counter_of is NULL if each item is a counter.
+CREATE FUNCTION pglimit.limits_in_force(
+    p_policies text[], p_per_key boolean[], p_limits bigint[], p_keys text[], p_meter_of integer[],
+    p_counter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_known bigint[], p_at timestamptz)
+RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce(d.known, (
+            SELECT l.max_requests
+            FROM (SELECT coalesce(p_counter_of[d.i], d.i)) AS its (counter),
+                 LATERAL (SELECT p_meter_of[its.counter]) AS meter (m),
+                 pglimit.limit_in_force(CASE WHEN p_per_key[meter.m] THEN p_keys[its.counter] END, p_workspaces[d.i], p_plans[d.i],
+                                        p_policies[meter.m], p_plan_limits[d.i], p_limits[meter.m], p_at) AS l))
+        FROM (SELECT generate_series(1, cardinality(coalesce(p_counter_of, p_meter_of))), unnest(p_known)) AS d (i, known));
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- fast_path.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- What the algorithms' fast paths share.
+--
+-- A fast path is one statement for a batch of requests that are merged by counter. It spends
+-- from each counter of its algorithm that holds the whole cost, returns a row for each of
+-- those in no particular order, and leaves the others to decide_v2.
+--
+-- The caller passes the limits that it knows from its copy of the overrides, and leaves out
+-- requests that are blocked. So nothing is spent unless p_copy_version is still the last version.
+
 CREATE TYPE pglimit.spent AS (
     decided_at timestamptz, version bigint, suspended text[], waited interval,
     key text, meter text, max_requests bigint, remaining bigint, resets_at timestamptz,
     generation bigint, total bigint, state bigint[]);
 
--- The counters of a fast path's call, each with its limit in force. The planner inlines it.
+-- The batch's counters of one algorithm that have a limit, in order. The planner inlines this function.
 CREATE FUNCTION pglimit.batch_rows(
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_at timestamptz)
-RETURNS TABLE (key text, meter text, m integer, workspace text, span interval, plan_limit bigint, max_requests bigint, cost bigint)
+    p_algorithm text, p_meters text[], p_algorithms text[], p_spans interval[],
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[])
+RETURNS TABLE (key text, meter text, m integer, span interval, workspace text, plan text, plan_limit bigint, max_requests bigint, cost bigint)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT d.key, p_meters[d.m], d.m, d.workspace, p_spans[d.m], d.plan_limit, l.max_requests, d.cost
-    FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs))
-         AS d (key, m, workspace, plan_limit, cost),
-         pglimit.limit_in_force(CASE WHEN p_per_key[d.m] THEN d.key END, d.workspace, NULL,
-                                p_policies[d.m], d.plan_limit, p_limits[d.m], p_at) AS l;
+    SELECT d.key, p_meters[d.m], d.m, p_spans[d.m], d.workspace, d.plan, d.plan_limit, d.max_requests, d.cost
+    FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_workspaces), unnest(p_plans), unnest(p_plan_limits),
+                 unnest(p_max_requests), unnest(p_costs)) AS d (key, m, workspace, plan, plan_limit, max_requests, cost)
+    WHERE p_algorithms[d.m] = p_algorithm AND d.max_requests IS NOT NULL;
 END;
 
 -- Joins the table's rows to the counters of a batch. With a plain = on the key, the planner
@@ -1004,15 +1038,36 @@ CREATE FUNCTION pglimit.suits_fast_path(c pglimit.counters, p_at timestamptz) RE
 LANGUAGE sql STABLE
 RETURN c.newest_at <= p_at AND pglimit.is_in_place(c.revision);
 
--- The costs, with NULL for each counter that has a reset pending, so that the fast path leaves it out.
-CREATE FUNCTION pglimit.costs_without_resets(p_meters text[], p_keys text[], p_meter_of integer[], p_costs bigint[])
+-- The values, one for each counter, with NULL for those that have a reset pending.
+CREATE FUNCTION pglimit.without_resets(p_meters text[], p_keys text[], p_meter_of integer[], p_values bigint[])
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (d.key, p_meters[d.m]) LIMIT 1) IS NULL
-                    THEN d.cost END
-        FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_costs)) AS d (key, m, cost));
+                    THEN d.value END
+        FROM (SELECT unnest(p_keys), unnest(p_meter_of), unnest(p_values)) AS d (key, m, value));
+END $$;
+
+-- Whether the limits that the caller has passed need limits_to_spend_under. Most calls are spared it.
+CREATE FUNCTION pglimit.needs_look_ups(p_version bigint, p_has_resets boolean, p_copy_version bigint, p_known bigint[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN p_has_resets OR p_version IS DISTINCT FROM p_copy_version OR array_position(p_known, NULL) > 0;
+
+-- The limit in force for each counter, or NULL for one that the fast path must leave out.
+CREATE FUNCTION pglimit.limits_to_spend_under(
+    p_call pglimit.call, p_copy_version bigint, p_meters text[], p_policies text[], p_per_key boolean[], p_limits bigint[],
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_known bigint[])
+RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF p_call.version IS DISTINCT FROM p_copy_version THEN
+        RETURN NULL;
+    ELSIF array_position(p_known, NULL) > 0 THEN
+        p_known := pglimit.limits_in_force(p_policies, p_per_key, p_limits, p_keys, p_meter_of, NULL,
+                                           p_workspaces, p_plans, p_plan_limits, p_known, p_call.began_at);
+    END IF;
+    RETURN CASE WHEN p_call.has_resets THEN pglimit.without_resets(p_meters, p_keys, p_meter_of, p_known) ELSE p_known END;
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -1084,11 +1139,12 @@ END $$;
 
 -- The fast path, for policies with no lock-out.
 CREATE FUNCTION pglimit.spend_fixed_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1096,24 +1152,26 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now        timestamptz  := pglimit.clock();
+    v_call       pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
 BEGIN
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
-    INSERT INTO pglimit.counters AS c (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
-    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
+    INSERT INTO pglimit.counters AS c (key, meter, workspace, plan, span, plan_limit, max_requests, generation, window_start, newest_at, count)
+    SELECT d.key, d.meter, d.workspace, d.plan, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
+    FROM pglimit.batch_rows('fixed', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
     WHERE d.cost <= d.max_requests
     ON CONFLICT (key, meter) DO UPDATE
     SET padding      = NULL,
         revision     = pglimit.next_revision(c.revision, v_call.horizon),
         workspace    = excluded.workspace,
+        plan         = excluded.plan,
         plan_limit   = excluded.plan_limit,
         max_requests = excluded.max_requests,
         window_start = pglimit.fixed_start(c, v_now),
@@ -1278,11 +1336,12 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_rolling_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1290,26 +1349,27 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now        timestamptz  := pglimit.clock();
+    v_call       pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
 BEGIN
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
-        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, slots)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation,
-           v_now, v_now, d.cost, d.cost, '{}'
-    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
+        (key, meter, workspace, plan, span, plan_limit, max_requests, generation, window_start, newest_at, count, total, slots)
+    SELECT d.key, d.meter, d.workspace, d.plan, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost, d.cost, '{}'
+    FROM pglimit.batch_rows('rolling', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
     WHERE d.cost <= d.max_requests
     ON CONFLICT (key, meter) DO UPDATE
     SET padding      = NULL,
         revision     = pglimit.next_revision(c.revision, v_call.horizon),
         workspace    = excluded.workspace,
+        plan         = excluded.plan,
         plan_limit   = excluded.plan_limit,
         max_requests = excluded.max_requests,
         window_start = pglimit.rolling_start(c, v_now),
@@ -1451,11 +1511,12 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_token_bucket_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1463,8 +1524,8 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now        timestamptz  := pglimit.clock();
+    v_call       pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
     v_micros     bigint       := pglimit.micros(v_now);
     v_tokens     bigint[];    -- the parts of one token, for each meter
@@ -1472,24 +1533,27 @@ BEGIN
     FOR m IN 1 .. cardinality(p_spans) LOOP
         v_tokens[m] := pglimit.span_micros(p_spans[m]);
     END LOOP;
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
     INSERT INTO pglimit.counters AS c
-        (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count,
+        (key, meter, workspace, plan, span, plan_limit, max_requests, generation, window_start, newest_at, count,
          total, credit, capacity, refilled_at, token_parts)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation,
+    SELECT d.key, d.meter, d.workspace, d.plan, d.span, d.plan_limit, d.max_requests, v_generation,
            v_now, v_now, d.cost, d.cost, 0, its.capacity, v_micros, v_tokens[d.m]
-    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d,
+    FROM pglimit.batch_rows('token_bucket', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d,
          LATERAL (SELECT pglimit.bucket_capacity(d.max_requests, p_limits[d.m], p_capacities[d.m])) AS its (capacity)
     WHERE d.cost <= its.capacity
     ON CONFLICT (key, meter) DO UPDATE
     SET padding      = NULL,
         revision     = pglimit.next_revision(c.revision, v_call.horizon),
         workspace    = excluded.workspace,
+        plan         = excluded.plan,
         plan_limit   = excluded.plan_limit,
         max_requests = excluded.max_requests,
         capacity     = excluded.capacity,
@@ -1503,7 +1567,8 @@ BEGIN
     WHERE pglimit.suits_fast_path(c, v_now)
       AND (c.count + excluded.count <= excluded.capacity
            OR pglimit.bucket_fits(c, excluded.max_requests, excluded.capacity - excluded.count, v_micros))
-    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter, c.max_requests, c.capacity - c.count,
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, c.key, c.meter,
+              c.max_requests, c.capacity - c.count,
               v_now + pglimit.span_of((c.token_parts - c.credit - 1) / c.max_requests + 1), c.generation, c.total,
               CASE WHEN pglimit.is_half_spent(c.count, c.capacity) THEN pglimit.packed(c) END;
 END $$;
@@ -1649,13 +1714,13 @@ DO $migration$ BEGIN EXECUTE $file$
 -- did, so usage is appended to quota_additions instead. The sweep moves it over.
 
 CREATE TYPE pglimit.quota_delta AS (
-    key text, meter text, workspace text, period_start timestamptz, period_end timestamptz,
+    key text, meter text, workspace text, plan text, period_start timestamptz, period_end timestamptz,
     plan_limit bigint, max_requests bigint, used bigint, counted bigint, spilled boolean);
 
 -- A change to the period that the counter holds.
 CREATE FUNCTION pglimit.delta_of(c pglimit.counters, p_used bigint, p_counted bigint) RETURNS pglimit.quota_delta
 LANGUAGE sql STABLE
-RETURN ROW(c.key, c.meter, c.workspace, c.window_start, c.window_start + c.span, c.plan_limit, c.max_requests,
+RETURN ROW(c.key, c.meter, c.workspace, c.plan, c.window_start, c.window_start + c.span, c.plan_limit, c.max_requests,
            p_used, p_counted, NOT pglimit.is_in_place(c.revision))::pglimit.quota_delta;
 
 -- A sum stops short of overflowing, so that no caller's usage can fail a shared call.
@@ -1668,7 +1733,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     WITH summed AS (
         SELECT DISTINCT ON (key, meter, period_start)
-               key, meter, workspace, period_start, period_end, plan_limit, max_requests, spilled,
+               key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, spilled,
                pglimit.sum_of(0, sum(used) OVER period) AS used, pglimit.sum_of(0, sum(counted) OVER period) AS counted
         FROM unnest(p_deltas) WITH ORDINALITY
         WINDOW period AS (PARTITION BY key, meter, period_start)
@@ -1678,19 +1743,19 @@ BEGIN
         SELECT key, meter, period_start, used, counted FROM summed WHERE spilled
     )
     -- A spilled counter's period gets its row too, but adds nothing to it.
-    INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-    SELECT key, meter, workspace, period_start, period_end, plan_limit, max_requests,
+    INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests,
            CASE WHEN spilled THEN 0 ELSE used END, CASE WHEN spilled THEN 0 ELSE counted END
     FROM summed
     ON CONFLICT (key, meter, period_start) DO UPDATE
-    SET (workspace, plan_limit, max_requests) = (excluded.workspace, excluded.plan_limit, excluded.max_requests),
+    SET (workspace, plan, plan_limit, max_requests) = (excluded.workspace, excluded.plan, excluded.plan_limit, excluded.max_requests),
         used    = pglimit.sum_of(q.used, excluded.used),
         counted = pglimit.sum_of(q.counted, excluded.counted)
     WHERE excluded.used <> 0 OR excluded.counted <> 0;
 END $$;
 
 CREATE VIEW pglimit.quota_totals AS
-SELECT q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
        pglimit.sum_of(q.used, a.used) AS used, pglimit.sum_of(q.counted, a.counted) AS counted
 FROM pglimit.quota_periods q
 CROSS JOIN LATERAL (
@@ -1730,6 +1795,7 @@ BEGIN
         IF FOUND THEN
             c := pglimit.in_period(c, q.period_start, q.period_end, least(greatest(q.counted, 0), pglimit.highest_count()));
             c.workspace    := q.workspace;
+            c.plan         := q.plan;
             c.plan_limit   := q.plan_limit;
             c.max_requests := q.max_requests;
         END IF;
@@ -1786,8 +1852,9 @@ BEGIN
     -- It has been served, so it is recorded even if this server does not know its zone.
     t.zone := CASE WHEN pglimit.is_zone(t.zone) THEN t.zone END;
     p      := pglimit.new_period(t, q.period_end, p_at);
-    INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-    SELECT p_key, p_meter, t.workspace, p.period_start, least(p.period_end, min(later.period_start)), t.plan_limit, t.max_requests, 0, 0
+    INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT p_key, p_meter, t.workspace, t.plan, p.period_start, least(p.period_end, min(later.period_start)),
+           t.plan_limit, t.max_requests, 0, 0
     FROM pglimit.quota_periods later WHERE (later.key, later.meter) = (p_key, p_meter) AND later.period_start > p_at
     RETURNING * INTO q;
     RETURN q;
@@ -1809,7 +1876,7 @@ BEGIN
         c := pglimit.quota_reloaded(c, greatest(p_at, r.paid_at));
         IF q.period_start <> c.window_start OR q.period_end <= p_at THEN
             counter := c;
-            delta   := ROW(q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+            delta   := ROW(q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
                            v_change, 0, NOT pglimit.is_in_place(c.revision));
             RETURN;
         END IF;
@@ -1838,11 +1905,12 @@ END $$;
 -- The fast path, for counters whose period is open. Instances keep every quota's state, and
 -- packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -1852,31 +1920,29 @@ SET enable_hashjoin = off
 SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now  timestamptz  := pglimit.clock();
+    v_call pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now  timestamptz  := v_call.began_at;
 BEGIN
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
     WITH spent AS (
         UPDATE pglimit.counters c
-        SET revision     = pglimit.next_revision(c.revision, v_call.horizon),
-            workspace    = d.workspace,
-            plan_limit   = d.plan_limit,
-            max_requests = d.max_requests,
-            count        = c.count + d.cost
-        FROM (SELECT * FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                                               p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now)
-              OFFSET 0) AS d
+        SET (workspace, plan, plan_limit, max_requests) = (d.workspace, d.plan, d.plan_limit, d.max_requests),
+            revision = pglimit.next_revision(c.revision, v_call.horizon),
+            count    = c.count + d.cost
+        FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
+                                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
         WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
           AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
-        RETURNING c.key, c.meter, c.workspace, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
+        RETURNING c.key, c.meter, c.workspace, c.plan, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
                   c.plan_limit, c.max_requests, c.count, c.generation, d.cost
     ), recorded AS (
         UPDATE pglimit.quota_periods q
-        SET (workspace, plan_limit, max_requests) = (s.workspace, s.plan_limit, s.max_requests),
+        SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
             used    = least(q.used + s.cost, 8e18::bigint),
             counted = q.counted + s.cost
         FROM spent s
@@ -1884,8 +1950,8 @@ BEGIN
         RETURNING 1
     ), restored AS (
         -- A period's row is missing only if the owner has deleted it. An upsert would cost every request more.
-        INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-        SELECT s.key, s.meter, s.workspace, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
+        INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+        SELECT s.key, s.meter, s.workspace, s.plan, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
         WHERE (SELECT count(*) FROM recorded) < (SELECT count(*) FROM spent)
         ON CONFLICT DO NOTHING
     )
@@ -1973,7 +2039,7 @@ RETURN CASE WHEN p_used = 0 THEN pglimit.window_away(c, t, p_at)
 CREATE FUNCTION pglimit.stored_terms(c pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
 RETURN ROW(split_part(c.meter, '/', 3), c.span, NULL, c.max_requests, coalesce(c.capacity, c.max_requests),
-           c.workspace, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
+           c.workspace, c.plan, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
 
 -- Whether the counter's window is over and it holds nothing, as a blank one would.
 CREATE FUNCTION pglimit.is_expired(c pglimit.counters, p_at timestamptz) RETURNS boolean
@@ -2004,7 +2070,7 @@ RETURN CASE WHEN pglimit.burst_is_closed(burst, t.span, p_at) THEN 0
 -- A burst belongs to no one key, so its row keeps no limit and no workspace.
 CREATE FUNCTION pglimit.burst_terms(burst pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
-RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL)::pglimit.terms;
+RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL)::pglimit.terms;
 
 -- The positions, in order, of the bursts whose keys could run out in this batch.
 -- Leaving the others unlocked keeps a workspace's keys out of each other's way.
@@ -2135,9 +2201,9 @@ BEGIN
     END IF;
 
     UPDATE pglimit.counters c
-    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+    SET (padding, workspace, plan, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
          generation, credit, refilled_at, token_parts, capacity)
-      = (NULL, n.workspace, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
+      = (NULL, n.workspace, n.plan, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
          n.generation, n.credit, n.refilled_at, n.token_parts, n.capacity),
         revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
                         ELSE nextval('pglimit.counter_revisions') END
@@ -2147,22 +2213,91 @@ END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
 
+-- together.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The fast path for requests under several policies.
+
+-- Runs the fast paths of the batch's algorithms, in the order of their names, at one time.
+-- If any counter lacks its row in the result, all is rolled back, and the rows show only which
+-- counters would have fitted. Rolling back takes a second transaction ID for each call,
+-- but locking and checking the counters first would look each of them up twice.
+CREATE FUNCTION pglimit.spend_together_v2(
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    -- for each meter
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
+    -- for each counter
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[])
+RETURNS SETOF pglimit.spent
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+DECLARE
+    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
+    v_left integer      := cardinality(p_keys);
+    v_rows integer;
+BEGIN
+    BEGIN
+        IF 'fixed' = ANY (p_algorithms) THEN
+            RETURN QUERY SELECT * FROM pglimit.spend_fixed_v2(
+                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
+                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+            GET DIAGNOSTICS v_rows = ROW_COUNT;
+            v_left := v_left - v_rows;
+        END IF;
+        IF 'quota' = ANY (p_algorithms) THEN
+            RETURN QUERY SELECT * FROM pglimit.spend_quota_v2(
+                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
+                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+            GET DIAGNOSTICS v_rows = ROW_COUNT;
+            v_left := v_left - v_rows;
+        END IF;
+        IF 'rolling' = ANY (p_algorithms) THEN
+            RETURN QUERY SELECT * FROM pglimit.spend_rolling_v2(
+                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
+                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+            GET DIAGNOSTICS v_rows = ROW_COUNT;
+            v_left := v_left - v_rows;
+        END IF;
+        IF 'token_bucket' = ANY (p_algorithms) THEN
+            RETURN QUERY SELECT * FROM pglimit.spend_token_bucket_v2(
+                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
+                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+            GET DIAGNOSTICS v_rows = ROW_COUNT;
+            v_left := v_left - v_rows;
+        END IF;
+        IF v_left > 0 THEN
+            RAISE SQLSTATE 'PGL01';
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'PGL01' THEN
+        NULL;
+    END;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
 -- decide.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- The general path, which takes any decision: several policies, the edge of a limit,
--- a burst, a spilled counter, a peek. It locks the counters and then the bursts, only
--- then reads the clock, walks through the requests, and writes what was spent.
+-- The general path, which takes any decision: the edge of a limit, a burst, a block, a
+-- spilled counter, a peek. It locks the counters and then the bursts, only then reads
+-- the clock, walks through the requests, and writes what was spent.
 
 -- Decides requests one after another, each all or nothing. A request is a run of
 -- items, one for each of its policies, and each item gets a numbered row with a verdict:
---   fits   the counter holds the cost
---   burst  the counter does not, but the workspace's burst does
---   over   neither does
---   never  the cost is above the capacity
---   busy   someone else has locked one of the request's counters, so nothing is decided
---   zone   this server does not know the request's time zone, so nothing is decided
+--   fits     the counter holds the cost
+--   burst    the counter does not, but the workspace's burst does
+--   over     neither does
+--   never    the cost is above the capacity
+--   blocked  the request's key or workspace is blocked, so the row says nothing else
+--   busy     someone else has locked one of the request's counters, so nothing is decided
+--   zone     this server does not know the request's time zone, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
+--
+-- A caller whose copy of the overrides shows none of the requests to be blocked passes that
+-- copy's version, and the limits that it knows. Both count only while that version is the last.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
@@ -2171,10 +2306,11 @@ CREATE FUNCTION pglimit.decide_v2(
     -- for each counter, of which the last p_bursts are bursts
     p_keys text[], p_meter_of integer[], p_bursts integer,
     -- for each item; a burst of 0 is none
-    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
-    p_zones text[], p_anchors timestamptz[],
-    -- for each request, its last item
-    p_ends integer[])
+    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_costs bigint[],
+    p_holders bigint[], p_zones text[], p_anchors timestamptz[],
+    -- for each request, its key and its last item
+    p_request_keys text[], p_ends integer[],
+    p_copy_version bigint DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
@@ -2196,6 +2332,7 @@ DECLARE
     v_verdicts text[];
     v_used     bigint[];
     v_busy     integer; -- the position of a counter that was skipped
+    v_blocked  boolean[]; -- at each request's last item
     v_admitted boolean;
     v_bad_zone boolean;
     v_served   pglimit.quota_delta[];
@@ -2209,16 +2346,29 @@ BEGIN
     suspended := v_call.suspended;
 
     -- What needs no lock comes first, because a crowd waits for all that follows its turn.
-    decided_at := pglimit.clock();
-    v_terms    := ARRAY(
-        SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
-                   pglimit.capacity(p_algorithms[its.m], l.max_requests, p_limits[its.m], p_capacities[its.m]),
-                   d.workspace, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
-        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
-             AS d (counter, workspace, plan_limit, holder, zone, anchor),
-             LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
-             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace, NULL,
-                                    p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
+    decided_at := v_call.began_at;
+    IF version IS DISTINCT FROM p_copy_version THEN
+        p_max_requests := '{NULL}';
+        FOR v_last IN
+            SELECT d.last FROM (SELECT unnest(p_request_keys), unnest(p_ends)) AS d (key, last),
+                               pglimit.block_in_force(d.key, p_workspaces[d.last], decided_at) AS block
+            WHERE block.blocked
+        LOOP
+            v_blocked[v_last] := true;
+        END LOOP;
+    END IF;
+    IF array_position(p_max_requests, NULL) > 0 THEN
+        p_max_requests := pglimit.limits_in_force(p_policies, p_per_key, p_limits, p_keys, p_meter_of, p_counter_of,
+                                                  p_workspaces, p_plans, p_plan_limits, p_max_requests, decided_at);
+    END IF;
+    v_terms := ARRAY(
+        SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], d.max_requests,
+                   pglimit.capacity(p_algorithms[its.m], d.max_requests, p_limits[its.m], p_capacities[its.m]),
+                   d.workspace, d.plan, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
+        FROM (SELECT unnest(p_counter_of), unnest(p_max_requests), unnest(p_workspaces), unnest(p_plans), unnest(p_plan_limits),
+                     unnest(p_holders), unnest(p_zones), unnest(p_anchors))
+             AS d (counter, max_requests, workspace, plan, plan_limit, holder, zone, anchor),
+             LATERAL (SELECT p_meter_of[d.counter]) AS its (m));
 
     -- Lock.
     waited     := pglimit.take_turn(p_turn, p_turn_timeout);
@@ -2236,6 +2386,16 @@ BEGIN
     END IF;
 
     FOREACH v_last IN ARRAY p_ends LOOP
+        IF v_blocked[v_last] THEN
+            verdict := 'blocked';
+            FOR i IN v_first .. v_last LOOP
+                item := i;
+                RETURN NEXT;
+            END LOOP;
+            v_first := v_last + 1;
+            CONTINUE;
+        END IF;
+
         -- Judge. Only a shadow may say "over" or "never" of an admitted request.
         v_busy     := NULL;
         v_admitted := true;
@@ -2388,8 +2548,9 @@ CREATE FUNCTION pglimit.settle_v2(
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
-    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_costs bigint[],
+    p_holders bigint[], p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[],
+    p_generations bigint[], p_totals bigint[])
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[])
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -2400,10 +2561,10 @@ SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
     v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now  timestamptz  := pglimit.clock();
+    v_now  timestamptz  := v_call.began_at;
 BEGIN
     IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+        p_costs := pglimit.without_resets(p_meters, p_keys, p_meter_of, p_costs);
     END IF;
 
     -- While the fixed window that paid is open, and has no lock-out, settling only changes its count.
@@ -2425,20 +2586,21 @@ BEGIN
 
     RETURN QUERY
     UPDATE pglimit.counters c
-    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+    SET (workspace, plan, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
          generation, credit, refilled_at, token_parts, capacity) = (
-            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
+            SELECT (n).workspace, (n).plan, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
                    (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
-                          d.workspace, d.plan_limit, p_holders[d.i], NULL, NULL),
+                          d.workspace, d.plan, d.plan_limit, p_holders[d.i], NULL, NULL),
                       ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
         padding  = NULL,
         revision = pglimit.next_revision(c.revision, v_call.horizon)
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
-                 unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
+                 unnest(p_workspaces), unnest(p_plans), unnest(p_plan_limits), unnest(p_costs))
+         AS d (i, key, m, workspace, plan, plan_limit, cost)
     WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
     RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
@@ -2455,7 +2617,7 @@ CREATE FUNCTION pglimit.adjust_v2(
     -- for each counter, with the bursts last
     p_keys text[], p_meter_of integer[],
     -- for each item; its burst is 0 unless that paid
-    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
+    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[],
     p_costs bigint[], p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
@@ -2515,7 +2677,7 @@ BEGIN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
-                         p_workspaces[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
+                         p_workspaces[i], p_plans[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
                 r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.
@@ -2576,6 +2738,7 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_keys      text[] := ARRAY['probe ' || pg_backend_pid() || ' ']; -- No stored name ends in a space.
+    v_version   bigint := coalesce(pg_sequence_last_value('pglimit.change_versions'), 0);
     v_algorithm text;
     v_meters    text[];
     c           pglimit.counters;
@@ -2583,22 +2746,11 @@ BEGIN
     BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
             v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
-            CASE v_algorithm
-            WHEN 'fixed' THEN
-                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                               v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'rolling' THEN
-                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                                 v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'token_bucket' THEN
-                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}', NULL,
-                                                      v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'quota' THEN
-                PERFORM pglimit.spend_quota_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                               v_keys, '{1}', NULL, NULL, '{1}');
-            ELSE
-                NULL;
-            END CASE;
+            PERFORM pglimit.spend_together_v2(
+                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_copy_version => v_version,
+                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
+                p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_keys => v_keys, p_meter_of => '{1}',
+                p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL, p_max_requests => '{NULL}', p_costs => '{1}');
 
             -- The first request is admitted, and the second denied.
             PERFORM pglimit.decide_v2(
@@ -2606,8 +2758,8 @@ BEGIN
                 p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}',
                 p_keys => v_keys, p_meter_of => '{1}', p_bursts => 0,
-                p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plan_limits => NULL, p_costs => '{1,2}',
-                p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_ends => '{1,2}');
+                p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL,
+                p_costs => '{1,2}', p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_request_keys => NULL, p_ends => '{1,2}');
         END LOOP;
 
         -- What a spilled counter runs.
@@ -2741,7 +2893,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL));
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL));
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 
@@ -2936,10 +3088,11 @@ $file$; END $migration$;
 -- versions.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- How each instance keeps its copy of the overrides, for use in an outage.
+-- How each instance keeps its copy of the overrides and blocks. The copy spares a
+-- decision its look-ups while it is current, and stands in for the database in an outage.
 --
--- Every reply carries the version of the last committed change. When that moves, the
--- instance reads what has changed, in the background.
+-- Every reply carries the last version that has been given to a change. When that moves,
+-- the instance reads what has changed, in the background.
 
 -- A change gets its version as it commits, under a lock that lasts only for the commit.
 -- So versions are in commit order, and open transactions do not wait for each other.
@@ -2958,9 +3111,30 @@ CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
 DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
 
--- The version is read first, so every reset up to it is either pending or carried out.
+-- A crash, or a commit that fails, leaves the sequence ahead of the last committed version.
+-- No copy would then count as current, so this adds an empty change, which closes the gap.
+CREATE FUNCTION pglimit.close_version_gap() RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A change that is committing holds this lock.
+    IF pg_try_advisory_xact_lock(1885826153, 2) THEN
+        IF pg_sequence_last_value('pglimit.change_versions') > pglimit.committed_version() THEN
+            PERFORM pglimit.current_change();
+        END IF;
+    END IF;
+END $$;
+
+CREATE FUNCTION pglimit.committed_version() RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce((SELECT version FROM pglimit.changes WHERE version IS NOT NULL ORDER BY version DESC LIMIT 1), 0);
+END $$;
+
+-- Returns the last committed version. That is read first, so every reset up to it is either
+-- pending or carried out. "follows" is false if a failover or a restore has lost the change p_copy_version.
 CREATE FUNCTION pglimit.read_version_v2(
-    p_lock_timeout text, OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean)
+    p_lock_timeout text, p_copy_version bigint,
+    OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean, OUT follows boolean)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
@@ -2968,15 +3142,23 @@ SET jit = off AS $$
 DECLARE
     v_call pglimit.call := pglimit.begin_call(p_lock_timeout, NULL, NULL, NULL);
 BEGIN
-    decided_at := pglimit.clock();
-    version    := v_call.version;
-    suspended  := v_call.suspended;
+    decided_at := v_call.began_at;
+    version    := pglimit.committed_version();
+    suspended  := pglimit.suspended_policies();
     has_resets := EXISTS (SELECT FROM pglimit.resets);
+    follows    := p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version);
+    IF v_call.version > version THEN
+        PERFORM pglimit.close_version_gap();
+    END IF;
 END $$;
 
--- A page of the overrides of some policies: either those of 0, or the others.
-CREATE FUNCTION pglimit.read_overrides_v2(p_lock_timeout text, p_policies text[], p_zeros boolean, p_after bigint, p_rows integer)
-RETURNS TABLE (id bigint, key text, workspace text, policy text, temporary boolean, max_requests bigint, expires_at timestamptz)
+-- A page of one part of the copy. The parts are, from the most needed to the least:
+--   blocks  which come with no policy, and a limit of 0
+--   first   the policies' overrides that stop a caller or belong to a plan
+--   rest    their other overrides
+CREATE FUNCTION pglimit.read_overrides_v2(p_lock_timeout text, p_policies text[], p_part text, p_after bigint, p_rows integer)
+RETURNS TABLE (id bigint, key text, workspace text, plan text, policy text, temporary boolean,
+               max_requests bigint, at_least boolean, expires_at timestamptz)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
@@ -2986,19 +3168,28 @@ DECLARE
     v_now timestamptz := pglimit.clock();
 BEGIN
     PERFORM set_config('lock_timeout', p_lock_timeout, true);
-    RETURN QUERY
-    SELECT o.id, o.key, o.workspace, o.policy, o.expires_at IS NOT NULL, o.max_requests, o.expires_at
-    FROM pglimit.overrides o
-    WHERE o.id > p_after AND o.policy = ANY (p_policies) AND (o.max_requests = 0) = p_zeros
-      AND (o.expires_at IS NULL OR o.expires_at > v_now)
-    ORDER BY o.id LIMIT p_rows;
+    IF p_part = 'blocks' THEN
+        RETURN QUERY
+        SELECT b.id, b.key, b.workspace, NULL, NULL, b.expires_at IS NOT NULL, 0::bigint, false, b.expires_at
+        FROM pglimit.blocks b
+        WHERE b.id > p_after AND (b.expires_at IS NULL OR b.expires_at > v_now)
+        ORDER BY b.id LIMIT p_rows;
+    ELSE
+        RETURN QUERY
+        SELECT o.id, o.key, o.workspace, o.plan, o.policy, o.expires_at IS NOT NULL, o.max_requests, o.at_least, o.expires_at
+        FROM pglimit.overrides o
+        WHERE o.id > p_after AND o.policy = ANY (p_policies) AND (o.max_requests = 0 OR o.plan IS NOT NULL) = (p_part = 'first')
+          AND (o.expires_at IS NULL OR o.expires_at > v_now)
+        ORDER BY o.id LIMIT p_rows;
+    END IF;
 END $$;
 
--- The standing and the temporary override of each subject and policy that has changed
--- after p_version, with no limit where there is none. It reads p_rows steps of the
+-- The standing and the temporary override, or block, of each subject and policy that has
+-- changed after p_version, with no limit where there is none. It reads p_rows steps of the
 -- history at most, and "steps" says how many that was.
 CREATE FUNCTION pglimit.read_changes_v2(p_lock_timeout text, p_policies text[], p_version bigint, p_rows integer)
-RETURNS TABLE (steps bigint, key text, workspace text, policy text, temporary boolean, max_requests bigint, expires_at timestamptz)
+RETURNS TABLE (steps bigint, key text, workspace text, plan text, policy text, temporary boolean,
+               max_requests bigint, at_least boolean, expires_at timestamptz)
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
@@ -3007,18 +3198,24 @@ BEGIN
     PERFORM set_config('lock_timeout', p_lock_timeout, true);
     RETURN QUERY
     WITH changed AS (
-        SELECT h.key, h.workspace, h.policy
+        SELECT h.key, h.workspace, h.plan, h.policy
         FROM pglimit.changes c JOIN pglimit.override_history h ON h.change_id = c.id
-        WHERE c.version > p_version AND h.policy = ANY (p_policies)
+        WHERE c.version > p_version AND (h.kind = 'block' OR h.kind = 'override' AND h.policy = ANY (p_policies))
         LIMIT p_rows
     )
-    SELECT (SELECT count(*) FROM changed), s.key, s.workspace, s.policy, kind.temporary, o.max_requests, o.expires_at
+    SELECT (SELECT count(*) FROM changed), s.key, s.workspace, s.plan, s.policy, kind.temporary, o.max_requests, o.at_least, o.expires_at
     FROM (SELECT DISTINCT * FROM changed) AS s
     CROSS JOIN (VALUES (true), (false)) AS kind (temporary)
     LEFT JOIN LATERAL (
-        SELECT o.max_requests, o.expires_at FROM pglimit.overrides o WHERE o.key = s.key AND o.policy = s.policy
+        SELECT o.max_requests, o.at_least, o.expires_at FROM pglimit.overrides o WHERE o.key = s.key AND o.policy = s.policy
         UNION ALL
-        SELECT o.max_requests, o.expires_at FROM pglimit.overrides o WHERE o.workspace = s.workspace AND o.policy = s.policy
+        SELECT o.max_requests, o.at_least, o.expires_at FROM pglimit.overrides o WHERE o.workspace = s.workspace AND o.policy = s.policy
+        UNION ALL
+        SELECT o.max_requests, o.at_least, o.expires_at FROM pglimit.overrides o WHERE o.plan = s.plan AND o.policy = s.policy
+        UNION ALL
+        SELECT 0, false, b.expires_at FROM pglimit.blocks b WHERE b.key = s.key AND s.policy IS NULL
+        UNION ALL
+        SELECT 0, false, b.expires_at FROM pglimit.blocks b WHERE b.workspace = s.workspace AND s.policy IS NULL
     ) AS o ON (o.expires_at IS NOT NULL) = kind.temporary;
 END $$;
 $file$; END $migration$;
@@ -3871,15 +4068,15 @@ SELECT q.key, q.workspace, m.policy, m.app, q.period_start, q.period_end, q.used
        CASE WHEN q.period_end > clock.now THEN l.max_requests ELSE q.max_requests END AS max_requests
 FROM pglimit.clock() AS clock (now)
 CROSS JOIN (
-    SELECT key, meter, workspace, period_start, period_end, plan_limit, max_requests, used
+    SELECT key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used
     FROM pglimit.quota_totals WHERE split_part(meter, '/', 2) = 'key'
     UNION ALL
-    SELECT NULL, meter, workspace, period_start, period_end, plan_limit, max_requests, used
+    SELECT NULL, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used
     FROM pglimit.quota_totals WHERE split_part(meter, '/', 2) = 'workspace'
 ) AS q
 CROSS JOIN pglimit.parse_meter(q.meter) AS m
 LEFT JOIN pglimit.policies p ON p.name = m.policy
-CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, NULL, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
+CROSS JOIN pglimit.limit_in_force(q.key, q.workspace, q.plan, m.policy, q.plan_limit, coalesce(p.max_requests, q.max_requests), clock.now) AS l;
 
 COMMENT ON VIEW   pglimit.quota_usage              IS 'One row for each subject and period in which a quota has admitted a request.';
 COMMENT ON COLUMN pglimit.quota_usage.key          IS 'The API key''s ID, or NULL where a whole workspace is counted together.';
@@ -5446,6 +5643,8 @@ BEGIN
     DROP FUNCTION pglimit.read_changes_v2;
     DROP FUNCTION pglimit.read_overrides_v2;
     DROP FUNCTION pglimit.read_version_v2;
+    DROP FUNCTION pglimit.committed_version;
+    DROP FUNCTION pglimit.close_version_gap;
     DROP TRIGGER number ON pglimit.changes;
     DROP FUNCTION pglimit.number_change;
     DROP FUNCTION pglimit.sweep_v2;
@@ -5467,6 +5666,7 @@ BEGIN
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;
     DROP FUNCTION pglimit.decide_v2;
+    DROP FUNCTION pglimit.spend_together_v2;
     DROP FUNCTION pglimit.write_counters;
     DROP FUNCTION pglimit.take_counters;
     DROP FUNCTION pglimit.locker;
@@ -5545,12 +5745,16 @@ BEGIN
     DROP FUNCTION pglimit.fixed_start;
     DROP FUNCTION pglimit.fixed_falls_to;
     DROP FUNCTION pglimit.fixed_used;
-    DROP FUNCTION pglimit.costs_without_resets;
+    DROP FUNCTION pglimit.limits_to_spend_under;
+    DROP FUNCTION pglimit.needs_look_ups;
+    DROP FUNCTION pglimit.without_resets;
     DROP FUNCTION pglimit.suits_fast_path;
     DROP FUNCTION pglimit.is_counter;
     DROP FUNCTION pglimit.batch_rows;
     DROP TYPE pglimit.spent;
+    DROP FUNCTION pglimit.limits_in_force;
     DROP FUNCTION pglimit.begin_call;
+    DROP FUNCTION pglimit.suspended_policies;
     DROP FUNCTION pglimit.take_turn;
     DROP FUNCTION pglimit.wait_for_turn;
     DROP TYPE pglimit.call;

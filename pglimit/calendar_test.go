@@ -204,7 +204,7 @@ func TestSQLAndMemoryAgreeOnPeriodsInManyZones(t *testing.T) {
 		}
 
 		start, end := memory.NewPeriod(p, calendar, core.TimeOf(lastEnd), core.TimeOf(at))
-		queries.Queue(`SELECT * FROM pglimit.new_period(ROW('quota', pglimit.span_of($1), NULL, 1, 1, NULL, NULL, NULL, $2::text, $3::timestamptz), $4, $5)`,
+		queries.Queue(`SELECT * FROM pglimit.new_period(ROW('quota', pglimit.span_of($1), NULL, 1, 1, NULL, NULL, NULL, NULL, $2::text, $3::timestamptz), $4, $5)`,
 			p.Window.Microseconds(), zone.String(), anchor, lastEnd, at).QueryRow(func(row pgx.Row) error {
 			var gotStart, gotEnd time.Time
 			if err := row.Scan(&gotStart, &gotEnd); err != nil {

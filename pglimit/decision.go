@@ -16,8 +16,8 @@ type Decision struct {
 	Allowed bool
 
 	// Policy names the limit that binds. It is empty, and the fields that
-	// describe a limit are zero, when nothing was enforced: every policy is a
-	// shadow, or admits blindly under [FailAdmit].
+	// describe a limit are zero, when no limit was enforced: the caller is blocked,
+	// or every policy is a shadow, or admits blindly under [FailAdmit].
 	Policy string
 
 	// Limit is the limit in force for this caller, after overrides.
@@ -46,6 +46,10 @@ type Decision struct {
 	// above the limit, or a bucket's capacity. RetryAfter is then the whole window, or
 	// the rest of a quota's period.
 	NeverFits bool
+
+	// Blocked marks the denial of a key or workspace that support has blocked. It holds under
+	// every policy and failure mode, spends nothing, and has no RetryAfter.
+	Blocked bool
 
 	// Burst reports that the workspace's burst paid for the request. Remaining
 	// is then 0, and BurstRemaining is what this key may still draw from it.
@@ -95,6 +99,9 @@ func (l *Limiter) conclude(r *core.Request, o *core.Outcome, d *Decision, states
 	d.Allowed, binding = o.Admitted, -1
 	if states != nil {
 		*states = (*states)[:0]
+	}
+	if d.Blocked = o.Blocked; d.Blocked {
+		return 0 // The denial is counted under the first policy.
 	}
 	for i := range o.Results {
 		result := &o.Results[i]

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/pglimit/pglimit/internal/batch"
 	"github.com/pglimit/pglimit/internal/core"
@@ -147,6 +148,11 @@ func (l *Limiter) SetSuspended(policy string, suspended bool) {
 
 // ForgetDenials empties the denial cache, as the passing of real time would.
 func (l *Limiter) ForgetDenials() { l.postgres().cache.Clear() }
+
+// RefreshCopy brings the copy of the overrides up to date, which the fast path needs.
+func (l *Limiter) RefreshCopy(ctx context.Context) error {
+	return l.postgres().upkeep.Refresh(ctx, func(time.Duration) {})
+}
 
 // Sweep makes one whole pass.
 func (l *Limiter) Sweep(ctx context.Context) error {

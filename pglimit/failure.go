@@ -20,7 +20,7 @@ func (l *Limiter) failsLocally(it *core.Item) bool { return l.policyOf(it).Failu
 
 // only returns the request with those of its items that are to be kept.
 func only(r *core.Request, keep func(*core.Item) bool) *core.Request {
-	part := &core.Request{Op: r.Op, Key: r.Key, Workspace: r.Workspace, Holder: r.Holder, Calendar: r.Calendar}
+	part := &core.Request{Op: r.Op, Key: r.Key, Workspace: r.Workspace, Plan: r.Plan, Holder: r.Holder, Calendar: r.Calendar}
 	for i := range r.Items {
 		if keep(&r.Items[i]) {
 			part.Items = append(part.Items, r.Items[i])
@@ -39,7 +39,10 @@ func (l *Limiter) inMemory(r *core.Request, o *core.Outcome) {
 	l.fallback.Do(only(r, l.failsLocally), &local)
 
 	now := l.clock.Now()
-	o.Set(&core.Outcome{Admitted: local.Admitted, At: local.At, Sent: now, Received: now})
+	if o.Set(&core.Outcome{Admitted: local.Admitted, At: local.At, Sent: now, Received: now}); local.Blocked {
+		o.Block(r, local.At)
+		return
+	}
 	for i := range r.Items {
 		result := core.Result{Shadow: true, Limit: r.Items[i].Policy.Limit}
 		if l.failsLocally(&r.Items[i]) {
@@ -52,7 +55,7 @@ func (l *Limiter) inMemory(r *core.Request, o *core.Outcome) {
 // learn keeps what the database has said of a request's counters, to start from in an outage.
 func (l *Limiter) learn(r *core.Request, o *core.Outcome) {
 	for i := range r.Items {
-		if l.failsLocally(&r.Items[i]) {
+		if l.failsLocally(&r.Items[i]) && !o.Blocked {
 			l.fallback.Learn(r, i, &o.Results[i], o.At)
 		}
 	}

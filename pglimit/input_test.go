@@ -83,12 +83,11 @@ func TestAWrongRequestIsAnError(t *testing.T) {
 		pglimit.Policy{Name: "team", Limit: 1, Window: time.Minute, Per: pglimit.PerWorkspace})
 
 	for want, r := range map[string]pglimit.Request{
-		`unknown policy "typo"`:                  {Key: "k", Policies: []string{"default", "typo"}},
-		"Cost is -1":                             {Key: "k", Cost: -1},
-		"Key is empty":                           {Workspace: "w"},
-		"Workspace is empty":                     {Key: "k", Policies: []string{"default", "team"}},
-		`Limits names the unknown policy "typo"`: {Key: "k", Limits: map[string]int{"typo": 5}},
-		`Limits["default"] is -5`:                {Key: "k", Limits: map[string]int{"default": -5}},
+		`unknown policy "typo"`:   {Key: "k", Policies: []string{"default", "typo"}},
+		"Cost is -1":              {Key: "k", Cost: -1},
+		"Key is empty":            {Workspace: "w"},
+		"Workspace is empty":      {Key: "k", Policies: []string{"default", "team"}},
+		`Limits["default"] is -5`: {Key: "k", Limits: map[string]int{"default": -5}},
 	} {
 		_, err := limiter.Allow(t.Context(), r)
 		wantError(t, err, want)

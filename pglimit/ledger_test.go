@@ -85,6 +85,12 @@ func (l *ledger) audit(call limiterCall, got callAnswer, now time.Time) error {
 			l.adjust(call, paid, now)
 		}
 	default:
+		if l.rules.blocks(call.request, now) {
+			if got.Decision != (pglimit.Decision{Blocked: true}) {
+				return fmt.Errorf("a blocked caller gets %+v", got.Decision)
+			}
+			return nil
+		}
 		policies := l.rules.policiesOf(call.request)
 		for i, p := range policies {
 			if err := l.auditResult(call, p, got.Results[i], got.Decision.Allowed, now); err != nil {
@@ -191,11 +197,12 @@ func (l *ledger) auditResult(call limiterCall, p pglimit.Policy, result core.Res
 type rules struct {
 	policies  map[string]pglimit.Policy
 	suspended map[string]bool
-	overrides map[core.OverrideID]override
+	overrides map[core.OverrideID]override // and blocks
 }
 
 type override struct {
 	limit   int
+	atLeast bool
 	expires time.Time
 }
 
@@ -219,20 +226,38 @@ func (rs *rules) limit(p pglimit.Policy, r pglimit.Request, now time.Time) int64
 	if p.Per == pglimit.PerWorkspace {
 		r.Key = "" // A key's override can be left from before a deploy.
 	}
+	floor := 0
 	for _, id := range []core.OverrideID{
 		{Key: r.Key, Policy: p.Name, Temporary: true},
 		{Key: r.Key, Policy: p.Name},
 		{Workspace: r.Workspace, Policy: p.Name, Temporary: true},
 		{Workspace: r.Workspace, Policy: p.Name},
+		{Plan: r.Plan, Policy: p.Name, Temporary: true},
+		{Plan: r.Plan, Policy: p.Name},
 	} {
-		if o, ok := rs.overrides[id]; ok && (!id.Temporary || now.Before(o.expires)) {
-			return int64(o.limit)
+		if o, ok := rs.live(id, now); ok && o.atLeast {
+			floor = max(floor, o.limit)
+		} else if ok {
+			return int64(max(floor, o.limit))
 		}
 	}
 	if limit, ok := r.Limits[p.Name]; ok {
-		return int64(limit)
+		return int64(max(floor, limit))
 	}
-	return int64(p.Limit)
+	return int64(max(floor, p.Limit))
+}
+
+func (rs *rules) live(id core.OverrideID, now time.Time) (override, bool) {
+	o, ok := rs.overrides[id]
+	return o, ok && (!id.Temporary || now.Before(o.expires))
+}
+
+func (rs *rules) blocks(r pglimit.Request, now time.Time) bool {
+	ids := []core.OverrideID{{Key: r.Key}, {Key: r.Key, Temporary: true}, {Workspace: r.Workspace}, {Workspace: r.Workspace, Temporary: true}}
+	return slices.ContainsFunc(ids, func(id core.OverrideID) bool {
+		_, ok := rs.live(id, now)
+		return ok
+	})
 }
 
 func costOf(p pglimit.Policy, r pglimit.Request) int64 {

@@ -28,6 +28,9 @@ var (
 
 	// ErrNeverFits is wrapped by the error of [Limiter.Wait] for a cost above the limit.
 	ErrNeverFits = errors.New("pglimit: the request never fits")
+
+	// ErrBlocked is the error of [Limiter.Wait] for a key or workspace that support has blocked.
+	ErrBlocked = errors.New("pglimit: the caller is blocked")
 )
 
 // A Limiter decides requests. It is safe for concurrent use.
@@ -226,7 +229,7 @@ func (l *Limiter) decide(ctx context.Context, j *batch.Job, r *Request, d *Decis
 func (l *Limiter) decideFrom(j *batch.Job, r *Request, d *Decision) (binding int, err error) {
 	if cause := j.Outcome.Err; cause != nil {
 		d.Degraded = true
-		if refusing := l.refusing(&j.Request); refusing >= 0 {
+		if refusing := l.refusing(&j.Request); refusing >= 0 && !l.fallback.Overrides.Blocked(&j.Request, l.backend.now()) {
 			return refusing, unavailable(cause)
 		}
 		l.inMemory(&j.Request, &j.Outcome)

@@ -10,7 +10,7 @@ import (
 
 // Fingerprint returns the SHA-256 of key in hexadecimal, as sha256sum prints it.
 //
-// A key, workspace or app is stored under its fingerprint if it is over 256
+// A key, workspace, plan or app is stored under its fingerprint if it is over 256
 // bytes, is not UTF-8, holds a control or format character, or starts or ends
 // with white space.
 func Fingerprint(key string) string {
@@ -20,8 +20,8 @@ func Fingerprint(key string) string {
 
 const maxNameBytes = 256
 
-// storedName is the form of a key, workspace or app that the database sees. No
-// name can fail the call that it shares with others.
+// storedName is the form of a key, workspace, plan or app that the database sees.
+// No name can fail the call that it shares with others.
 func storedName(s string) string {
 	if len(s) > maxNameBytes || !cleanText(s) {
 		return Fingerprint(s)

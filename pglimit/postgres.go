@@ -34,25 +34,22 @@ type postgres struct {
 
 func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env core.Environment) (*postgres, error) {
 	var policies []*core.Policy
-	var failingLocally []string
 	for _, p := range l.policies {
-		if policies = append(policies, p.core); p.FailureMode == FailLocal {
-			failingLocally = append(failingLocally, p.core.Name)
-		}
+		policies = append(policies, p.core)
 	}
 	db, err := store.Open(ctx, store.Config{
-		Pool: pool, Policies: policies, Timeout: l.config.Timeout, Clock: l.clock, Logger: l.config.Logger,
-		Decided: func(requests int) { l.batchSize.observe(int64(requests)) },
+		Pool: pool, Policies: policies, Timeout: l.config.Timeout, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger,
+		Overrides: &l.fallback.Overrides,
+		Decided:   func(requests int) { l.batchSize.observe(int64(requests)) },
 	})
 	if err != nil {
 		return nil, err
 	}
 
-	b := &postgres{cache: denials.NewCache(), store: db, billing: &l.billing, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
+	b := &postgres{cache: denials.NewCache(&l.fallback.Overrides), store: db, billing: &l.billing, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
 	b.upkeep = upkeep.Start(ctx, upkeep.Config{
 		Store: db, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
-		Backlog:   l.billing.backlog,
-		Overrides: &l.fallback.Overrides, Policies: failingLocally, SweepInterval: l.config.SweepInterval,
+		Backlog: l.billing.backlog, Overrides: &l.fallback.Overrides, SweepInterval: l.config.SweepInterval,
 	})
 	b.queue, b.durable = batch.New(l.queueConfig(b, false)), batch.New(l.queueConfig(b, true))
 	if l.config.prefetches() {

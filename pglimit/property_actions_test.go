@@ -63,7 +63,7 @@ func (s *scenario) waitOut(t *rapid.T) {
 	s.send(t, calls...)
 	last := s.send(t, s.spending(r, reserve))
 	d, denied := last.Decision, s.clock.Now()
-	if d.Allowed || d.NeverFits || d.ResetAfter > longestTestedWait || last.cached && s.mayBeStale() {
+	if d.Allowed || d.NeverFits || d.Blocked || d.ResetAfter > longestTestedWait || last.cached && s.mayBeStale() {
 		return
 	}
 	s.setClock(t, denied.Add(oneOf(t, "wait", d.RetryAfter, d.ResetAfter)))
@@ -110,8 +110,12 @@ func (s *scenario) steadyRun(t *rapid.T) {
 }
 
 func (s *scenario) deleteOverride(t *rapid.T, id core.OverrideID) {
-	s.exec(t, "DELETE FROM pglimit.overrides WHERE (key = $1 OR workspace = $2) AND policy = $3 AND (expires_at IS NOT NULL) = $4",
-		id.Key, id.Workspace, id.Policy, id.Temporary)
+	s.exec(t, "DELETE FROM pglimit.overrides WHERE (key = $1 OR workspace = $2 OR plan = $3) AND policy = $4 AND (expires_at IS NOT NULL) = $5",
+		id.Key, id.Workspace, id.Plan, id.Policy, id.Temporary)
+	s.forget(id)
+}
+
+func (s *scenario) forget(id core.OverrideID) {
 	delete(s.rules.overrides, id)
 	s.model.store.Overrides.Apply(core.Override{OverrideID: id, Deleted: true})
 	s.outdate()
@@ -123,18 +127,44 @@ func (s *scenario) setOverride(t *rapid.T) { s.putOverride(t, s.drawOverrideID(t
 
 func (s *scenario) putOverride(t *rapid.T, id core.OverrideID) {
 	p := s.rules.policies[id.Policy]
-	o := override{limit: drawLimit(t, p)}
+	o := override{limit: drawLimit(t, p), atLeast: id.Plan == "" && oneIn(t, "at least", 3)}
 	var expires *time.Time
 	if id.Temporary {
 		o.expires = s.clock.Now().Add(oneOf(t, "lasts", time.Microsecond, p.Window/4, p.Window/2, p.Window, 3*p.Window))
 		expires = &o.expires
 	}
 	s.deleteOverride(t, id)
-	s.exec(t, "INSERT INTO pglimit.overrides (key, workspace, policy, max_requests, expires_at) VALUES (nullif($1, ''), nullif($2, ''), $3, $4, $5)",
-		id.Key, id.Workspace, id.Policy, o.limit, expires)
-	s.rules.overrides[id] = o
-	s.model.store.Overrides.Apply(core.Override{OverrideID: id, Limit: int64(o.limit), ExpiresAt: core.TimeOf(o.expires)})
+	s.exec(t, `INSERT INTO pglimit.overrides (key, workspace, plan, policy, max_requests, at_least, expires_at)
+		VALUES (nullif($1, ''), nullif($2, ''), nullif($3, ''), $4, $5, $6, $7)`, id.Key, id.Workspace, id.Plan, id.Policy, o.limit, o.atLeast, expires)
+	s.remember(id, o)
 	s.batch(t)
+}
+
+func (s *scenario) remember(id core.OverrideID, o override) {
+	s.rules.overrides[id] = o
+	s.model.store.Overrides.Apply(core.Override{OverrideID: id, Limit: int64(o.limit), AtLeast: o.atLeast, ExpiresAt: core.TimeOf(o.expires)})
+	s.outdate()
+}
+
+// block stops a key or a workspace for a few batches, during which the block may expire.
+func (s *scenario) block(t *rapid.T) {
+	id, o := core.OverrideID{Key: oneOf(t, "key", s.keys...), Temporary: rapid.Bool().Draw(t, "temporary")}, override{}
+	if oneIn(t, "workspace", 3) {
+		id.Key, id.Workspace = "", "w1"
+	}
+	var expires *time.Time
+	if id.Temporary {
+		o.expires = s.clock.Now().Add(oneOf(t, "lasts", time.Microsecond, time.Second, time.Hour))
+		expires = &o.expires
+	}
+	s.exec(t, "INSERT INTO pglimit.blocks (key, workspace, expires_at) VALUES (nullif($1, ''), nullif($2, ''), $3)", id.Key, id.Workspace, expires)
+	s.remember(id, o)
+	for range 3 {
+		s.batch(t)
+		s.moveClock(t)
+	}
+	s.exec(t, "DELETE FROM pglimit.blocks")
+	s.forget(id)
 }
 
 // suspend leaves policies enforced for most of the time.

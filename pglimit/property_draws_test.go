@@ -118,6 +118,7 @@ func (s *scenario) drawRequest(t *rapid.T) pglimit.Request {
 		p := s.drawPolicy(t)
 		r.Limits = map[string]int{p.Name: drawLimit(t, p)}
 	}
+	r.Plan = oneOf(t, "plan", "", "", "pro", "pro", "free")
 	r.Zone = oneOf(t, "zone", "", "", "America/New_York", "Asia/Kathmandu")
 	r.Anchor = oneOf(t, "anchor", time.Time{}, time.Time{}, beforeSummerTime.Add(time.Minute+time.Microsecond), utc("2030-01-31 07:30"))
 	s.sent = append(s.sent, r)
@@ -153,9 +154,12 @@ func (s *scenario) drawEnding(t *rapid.T) limiterCall {
 func (s *scenario) drawOverrideID(t *rapid.T) core.OverrideID {
 	p, key := s.drawPolicy(t), oneOf(t, "key", s.keys[:min(len(s.keys), 3)]...)
 	id := core.OverrideID{Policy: p.Name, Temporary: rapid.Bool().Draw(t, "temporary")}
-	if p.Per == pglimit.PerWorkspace || rapid.Bool().Draw(t, "of a workspace") {
+	switch {
+	case oneIn(t, "of a plan", 4):
+		id.Plan = "pro"
+	case p.Per == pglimit.PerWorkspace || rapid.Bool().Draw(t, "of a workspace"):
 		id.Workspace = workspaceOf[key]
-	} else {
+	default:
 		id.Key = key
 	}
 	return id
@@ -187,6 +191,11 @@ func (s *scenario) moveClock(t *rapid.T) {
 		to = now.Add(-oneOf(t, "step", time.Microsecond, slotOf(p.Window), p.Window/3, 2*p.Window))
 		if !s.stepsBack || to.Before(s.floor) {
 			return
+		}
+		for _, o := range s.rules.overrides { // An instance's copy may have dropped what has expired.
+			if to.Before(o.expires) && !now.Before(o.expires) {
+				return
+			}
 		}
 	}
 	s.setClock(t, to)

@@ -34,7 +34,7 @@ var beforeSummerTime = time.Date(2030, time.March, 10, 6, 59, 0, 0, time.UTC)
 
 // mustMeet lists what a run has to come across, or it has not tested it.
 var mustMeet = []string{
-	"admitted", "denied", "never fits", "burst", "shadow denied", "peek", "cached", "lock-out",
+	"admitted", "denied", "never fits", "burst", "shadow denied", "peek", "cached", "lock-out", "blocked",
 	"fixed refund", "rolling refund", "token_bucket refund", "concurrent refund", "settled higher", "renewed",
 	"usage row", "spilled", "moved back",
 	"quota refund", "quota overage", "closed period settled", "period after a period", "quota_usage row",
@@ -57,7 +57,7 @@ func TestDecisionsMatchTheModel(t *testing.T) {
 		actions := []func(*rapid.T){
 			s.batch, s.batch, s.batch, s.batch, s.batch, s.batch, s.batch, s.batch, s.batch, s.batch,
 			s.waitOut, s.waitOut, s.endReservations, s.endReservations, s.endReservations, s.steadyRun,
-			s.setOverride, s.setOverride, s.clearOverride, s.suspend, s.resetUsage, s.sweep, s.deploy,
+			s.setOverride, s.setOverride, s.setOverride, s.clearOverride, s.block, s.suspend, s.resetUsage, s.sweep, s.deploy,
 			s.changeSnapshot, s.changeSnapshot, s.compareUsage, s.compareUsage,
 		}
 		t.Repeat(map[string]func(*rapid.T){"step": func(t *rapid.T) {
@@ -96,7 +96,7 @@ type scenario struct {
 	// floor is how far the clock may step back: what has been deleted as expired cannot count again.
 	floor time.Time
 
-	stepsBack, snapshots, oldSnapshot, ranLong, deployed bool
+	stepsBack, snapshots, oldSnapshot, ranLong, deployed, edited bool
 
 	reshaped string // the policy that a deploy has given new counters
 }
@@ -121,7 +121,8 @@ func newScenario(t *rapid.T, db *testdb.DB, clock *testdb.Clock, seen map[string
 
 	s.exec(t, `DELETE FROM pglimit.counters; DELETE FROM pglimit.counter_versions; DELETE FROM pglimit.resets;
 		DELETE FROM pglimit.quota_periods; DELETE FROM pglimit.quota_additions;
-		DELETE FROM pglimit.overrides; UPDATE pglimit.policies SET suspended = false; SELECT setval('pglimit.horizon', 0)`)
+		DELETE FROM pglimit.overrides; DELETE FROM pglimit.blocks;
+		UPDATE pglimit.policies SET suspended = false; SELECT setval('pglimit.horizon', 0)`)
 	clock.Set(beforeSummerTime.Add(time.Duration(rapid.IntRange(0, 60e6).Draw(t, "start")) * time.Microsecond))
 	s.startLimiters(t)
 	return s
@@ -167,7 +168,7 @@ func (s *scenario) exec(t *rapid.T, sql string, args ...any) {
 }
 
 // outdate marks a change that the limiter has not made itself, and that its cache may be late to follow.
-func (s *scenario) outdate() { s.staleUntil = s.local.Now() + denials.MaxAge }
+func (s *scenario) outdate() { s.staleUntil, s.edited = s.local.Now()+denials.MaxAge, true }
 
 // mayBeStale also covers overrides that have just expired.
 func (s *scenario) mayBeStale() bool {
@@ -195,6 +196,11 @@ func (s *scenario) send(t *rapid.T, calls ...limiterCall) (last callAnswer) {
 		starts[i] = func() {
 			answers[i] = call.makeOn(s.limiter, func(b *booking) *pglimit.Reservation { return b.inPostgres })
 		}
+	}
+	// Until the limiter's copy has followed an edit, every request takes the general path.
+	if s.edited && !oneIn(t, "copy lags", 4) {
+		must(t, s.limiter.RefreshCopy(t.Context()))
+		s.edited = false
 	}
 	effects, err := s.batcher.Together(s.local.Now(), starts)
 	must(t, err)
@@ -253,7 +259,7 @@ func (s *scenario) check(t *rapid.T, call limiterCall, got callAnswer) {
 		s.open = append(s.open, call.of)
 	}
 	for kind, is := range map[string]bool{
-		"admitted": d.Allowed, "denied": !d.Allowed, "never fits": d.NeverFits, "burst": d.Burst,
+		"admitted": d.Allowed, "denied": !d.Allowed, "never fits": d.NeverFits, "burst": d.Burst, "blocked": d.Blocked,
 		"shadow denied": d.ShadowDenied != "", "peek": call.kind == peekCall && !got.cached, "cached": got.cached,
 	} {
 		if is {

@@ -37,8 +37,11 @@ func (s *scenario) compareUsage(t *rapid.T) {
 	shown := map[account]bool{}
 	for _, got := range usage {
 		r := pglimit.Request{Key: got.Key, Workspace: got.Workspace, App: got.App, Policies: []string{got.Policy}}
-		if got.Source == "plan" {
+		if got.Source != "policy" {
 			r.Limits = map[string]int{got.Policy: int(got.Limit)}
+		}
+		if got.Source == "plan override" {
+			r.Plan, r.Limits = "pro", nil
 		}
 		if diff := cmp.Diff(s.usageInModel(t, r, got), got); diff != "" {
 			t.Fatalf("usage differs (-memory +PostgreSQL):\n%s", diff)

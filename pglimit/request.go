@@ -33,8 +33,12 @@ type Request struct {
 	// nothing, but is denied when nothing is left.
 	Costs map[string]int
 
-	// Limits holds the caller's own limit for some policies, as from a paid plan.
-	// Overrides beat it.
+	// Plan names the caller's plan, whose limits support keeps in the database. The overrides of
+	// a key or workspace beat them. Under a policy for which the plan has no limit, it changes nothing.
+	Plan string
+
+	// Limits holds the caller's own limit for some policies. Overrides and the Plan's limits
+	// beat it. An entry for a policy that this limiter lacks changes nothing.
 	Limits map[string]int
 
 	// Zone is the IANA time zone of a [Quota]'s periods, such as "Europe/Berlin". It is UTC unless set.
@@ -77,11 +81,7 @@ func (l *Limiter) validate(r *Request) error {
 		}
 	}
 	for name, limit := range r.Limits {
-		p := l.byName[name]
-		if p == nil {
-			return invalid("Limits names the unknown policy %q", name)
-		}
-		if limit < 0 || limit > p.highestLimit() {
+		if p := l.byName[name]; p != nil && (limit < 0 || limit > p.highestLimit()) {
 			return invalid("Limits[%q] is %d, must be from 0 to %d", name, limit, p.highestLimit())
 		}
 	}
@@ -95,7 +95,7 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 			return err
 		}
 	}
-	c.Op, c.Key, c.Workspace = op, storedName(r.Key), storedName(r.Workspace)
+	c.Op, c.Key, c.Workspace, c.Plan = op, storedName(r.Key), storedName(r.Workspace), storedName(r.Plan)
 	c.Items, c.Receipts, c.Holder, c.Calendar = c.Items[:0], c.Receipts[:0], 0, core.Calendar{}
 
 	for _, name := range r.policyNames() {

@@ -203,9 +203,9 @@ func (res *Reservation) adjust(ctx context.Context, op core.Op, pick func(it *co
 	defer l.recycle(j)
 	r := &j.Request
 	*r = core.Request{
-		Op: op, Key: res.request.Key, Workspace: res.request.Workspace, Holder: res.request.Holder,
-		Calendar: res.request.Calendar,
-		Items:    r.Items[:0], Receipts: r.Receipts[:0],
+		Op: op, Key: res.request.Key, Workspace: res.request.Workspace, Plan: res.request.Plan,
+		Holder: res.request.Holder, Calendar: res.request.Calendar,
+		Items: r.Items[:0], Receipts: r.Receipts[:0],
 	}
 	for i, receipt := range res.request.Receipts {
 		if receipt == notCounted {

@@ -16,9 +16,9 @@ const askEvery = 500 * time.Millisecond
 // requests for the same counters are admitted first come, first served, and only the first
 // in line asks the database.
 //
-// It fails at once if the request can never fit, with an error that wraps [ErrNeverFits], or
-// if the wait would pass ctx's deadline, with one that wraps [context.DeadlineExceeded]. The
-// decision is then the denial that shows it. Its other errors are those of [Limiter.Allow].
+// It fails at once with [ErrBlocked], with an error that wraps [ErrNeverFits], or, if the wait
+// would pass ctx's deadline, with one that wraps [context.DeadlineExceeded]. The decision is
+// then the denial that shows it. Its other errors are those of [Limiter.Allow].
 // Only the outcome counts in the statistics and the denial log.
 func (l *Limiter) Wait(ctx context.Context, r Request) (Decision, error) {
 	a, err := l.newAttempt(&r)
@@ -30,7 +30,7 @@ func (l *Limiter) Wait(ctx context.Context, r Request) (Decision, error) {
 
 	// A request with no line ahead of it is decided like any other, and may share a batch.
 	last, waiting := l.waiters.peek(w)
-	if !waiting || last.mayNeverFit(w) {
+	if !waiting || last.mayNeverFit(w) || l.fallback.Overrides.Blocked(&a.job.Request, l.backend.now()) {
 		if done, err := a.try(ctx, &r); done {
 			return a.Decision, err
 		}
@@ -106,13 +106,15 @@ func (a *attempt) try(ctx context.Context, r *Request) (done bool, err error) {
 	}
 	a.Decision = Decision{}
 	a.binding, _, err = l.decide(ctx, a.job, r, &a.Decision)
-	if err == nil && !a.Allowed && !a.NeverFits && !passesDeadline(ctx, a.ResetAfter) {
+	if err == nil && !a.Allowed && !a.NeverFits && !a.Blocked && !passesDeadline(ctx, a.ResetAfter) {
 		return false, nil
 	}
 	a.report(ctx, r, err)
 	switch {
 	case err != nil || a.Allowed:
 		return true, err
+	case a.Blocked:
+		return true, ErrBlocked
 	case a.NeverFits:
 		return true, fmt.Errorf("%w: its cost is above what policy %q ever admits", ErrNeverFits, a.Policy)
 	}

@@ -20,8 +20,9 @@ CREATE FUNCTION pglimit.settle_v2(
     -- for each meter
     p_meters text[], p_spans interval[], p_algorithms text[], p_lockouts interval[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
-    p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_costs bigint[],
+    p_holders bigint[], p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[],
+    p_generations bigint[], p_totals bigint[])
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval, item integer, state bigint[])
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -32,10 +33,10 @@ SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
     v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now  timestamptz  := pglimit.clock();
+    v_now  timestamptz  := v_call.began_at;
 BEGIN
     IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+        p_costs := pglimit.without_resets(p_meters, p_keys, p_meter_of, p_costs);
     END IF;
 
     -- While the fixed window that paid is open, and has no lock-out, settling only changes its count.
@@ -57,20 +58,21 @@ BEGIN
 
     RETURN QUERY
     UPDATE pglimit.counters c
-    SET (workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+    SET (workspace, plan, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
          generation, credit, refilled_at, token_parts, capacity) = (
-            SELECT (n).workspace, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
+            SELECT (n).workspace, (n).plan, (n).span, (n).plan_limit, (n).max_requests, (n).window_start, (n).newest_at, (n).count,
                    (n).total, (n).slots, (n).generation, (n).credit, (n).refilled_at, (n).token_parts, (n).capacity
             FROM (SELECT pglimit.settled(c,
                       ROW(p_algorithms[d.m], p_spans[d.m], p_lockouts[d.m], p_max_requests[d.i], p_max_counts[d.i],
-                          d.workspace, d.plan_limit, p_holders[d.i], NULL, NULL),
+                          d.workspace, d.plan, d.plan_limit, p_holders[d.i], NULL, NULL),
                       ROW(p_paid[d.i], pglimit.time_of(p_paid_at[d.i]), p_generations[d.i], p_totals[d.i]),
                       d.cost, v_now)
                   OFFSET 0) AS once (n)),
         padding  = NULL,
         revision = pglimit.next_revision(c.revision, v_call.horizon)
     FROM (SELECT generate_series(1, cardinality(p_keys)), unnest(p_keys), unnest(p_meter_of),
-                 unnest(p_workspaces), unnest(p_plan_limits), unnest(p_costs)) AS d (i, key, m, workspace, plan_limit, cost)
+                 unnest(p_workspaces), unnest(p_plans), unnest(p_plan_limits), unnest(p_costs))
+         AS d (i, key, m, workspace, plan, plan_limit, cost)
     WHERE pglimit.is_counter(c.key, c.meter, d.key, p_meters[d.m]) AND d.cost IS NOT NULL AND pglimit.suits_fast_path(c, v_now)
     RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, d.i,
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
@@ -87,7 +89,7 @@ CREATE FUNCTION pglimit.adjust_v2(
     -- for each counter, with the bursts last
     p_keys text[], p_meter_of integer[],
     -- for each item; its burst is 0 unless that paid
-    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[],
+    p_actions text[], p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[],
     p_costs bigint[], p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     p_max_requests bigint[], p_max_counts bigint[], p_paid bigint[], p_paid_at bigint[], p_generations bigint[], p_totals bigint[],
     -- for each request, its last item
@@ -147,7 +149,7 @@ BEGIN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE
                 t := ROW(p_algorithms[m], p_spans[m], p_lockouts[m], p_max_requests[i], p_max_counts[i],
-                         p_workspaces[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
+                         p_workspaces[i], p_plans[i], p_plan_limits[i], p_holders[i], p_zones[i], p_anchors[i]);
                 r := ROW(p_paid[i], pglimit.time_of(p_paid_at[i]), p_generations[i], p_totals[i]);
 
                 -- A burst that paid gets the refund, and also takes a higher cost unless it has closed.

@@ -72,7 +72,7 @@ RETURN CASE WHEN p_used = 0 THEN pglimit.window_away(c, t, p_at)
 CREATE FUNCTION pglimit.stored_terms(c pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
 RETURN ROW(split_part(c.meter, '/', 3), c.span, NULL, c.max_requests, coalesce(c.capacity, c.max_requests),
-           c.workspace, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
+           c.workspace, c.plan, c.plan_limit, NULL, NULL, NULL)::pglimit.terms;
 
 -- Whether the counter's window is over and it holds nothing, as a blank one would.
 CREATE FUNCTION pglimit.is_expired(c pglimit.counters, p_at timestamptz) RETURNS boolean

@@ -15,7 +15,7 @@ RETURN CASE WHEN pglimit.burst_is_closed(burst, t.span, p_at) THEN 0
 -- A burst belongs to no one key, so its row keeps no limit and no workspace.
 CREATE FUNCTION pglimit.burst_terms(burst pglimit.counters) RETURNS pglimit.terms
 LANGUAGE sql STABLE
-RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL)::pglimit.terms;
+RETURN ROW('fixed', burst.span, NULL, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL)::pglimit.terms;
 
 -- The positions, in order, of the bursts whose keys could run out in this batch.
 -- Leaving the others unlocked keeps a workspace's keys out of each other's way.

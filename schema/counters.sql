@@ -14,6 +14,7 @@ CREATE TYPE pglimit.terms AS (
     max_requests bigint,   -- the limit in force
     capacity     bigint,   -- the most that the counter may hold under that limit
     workspace    text,
+    plan         text,
     plan_limit   bigint,
     holder       bigint,   -- the reservation that takes or frees a concurrent place
     zone         text,     -- these two shape a quota's next period
@@ -59,6 +60,7 @@ DECLARE
     v_blank pglimit.counters := pglimit.blank_counter(c.key, c.meter, c.span);
 BEGIN
     v_blank.workspace  := c.workspace;
+    v_blank.plan       := c.plan;
     v_blank.revision   := c.revision;
     v_blank.generation := c.generation + 1;
     RETURN v_blank;
@@ -71,7 +73,7 @@ CREATE FUNCTION pglimit.with_state(
 RETURNS pglimit.counters
 LANGUAGE sql STABLE
 RETURN ROW(c.key, c.meter, NULL, t.workspace, p_span, t.plan_limit, t.max_requests, p_window_start, p_newest_at, p_count,
-           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, NULL)::pglimit.counters;
+           p_total, p_slots, c.revision, c.generation, NULL, NULL, NULL, NULL, t.plan)::pglimit.counters;
 
 -- Nothing is added to a count of a thousand times the highest limit, so that it cannot overflow.
 CREATE FUNCTION pglimit.highest_count() RETURNS bigint

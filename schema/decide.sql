@@ -1,16 +1,20 @@
--- The general path, which takes any decision: several policies, the edge of a limit,
--- a burst, a spilled counter, a peek. It locks the counters and then the bursts, only
--- then reads the clock, walks through the requests, and writes what was spent.
+-- The general path, which takes any decision: the edge of a limit, a burst, a block, a
+-- spilled counter, a peek. It locks the counters and then the bursts, only then reads
+-- the clock, walks through the requests, and writes what was spent.
 
 -- Decides requests one after another, each all or nothing. A request is a run of
 -- items, one for each of its policies, and each item gets a numbered row with a verdict:
---   fits   the counter holds the cost
---   burst  the counter does not, but the workspace's burst does
---   over   neither does
---   never  the cost is above the capacity
---   busy   someone else has locked one of the request's counters, so nothing is decided
---   zone   this server does not know the request's time zone, so nothing is decided
+--   fits     the counter holds the cost
+--   burst    the counter does not, but the workspace's burst does
+--   over     neither does
+--   never    the cost is above the capacity
+--   blocked  the request's key or workspace is blocked, so the row says nothing else
+--   busy     someone else has locked one of the request's counters, so nothing is decided
+--   zone     this server does not know the request's time zone, so nothing is decided
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
+--
+-- A caller whose copy of the overrides shows none of the requests to be blocked passes that
+-- copy's version, and the limits that it knows. Both count only while that version is the last.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
@@ -19,10 +23,11 @@ CREATE FUNCTION pglimit.decide_v2(
     -- for each counter, of which the last p_bursts are bursts
     p_keys text[], p_meter_of integer[], p_bursts integer,
     -- for each item; a burst of 0 is none
-    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[], p_holders bigint[],
-    p_zones text[], p_anchors timestamptz[],
-    -- for each request, its last item
-    p_ends integer[])
+    p_counter_of integer[], p_burst_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_costs bigint[],
+    p_holders bigint[], p_zones text[], p_anchors timestamptz[],
+    -- for each request, its key and its last item
+    p_request_keys text[], p_ends integer[],
+    p_copy_version bigint DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
@@ -44,6 +49,7 @@ DECLARE
     v_verdicts text[];
     v_used     bigint[];
     v_busy     integer; -- the position of a counter that was skipped
+    v_blocked  boolean[]; -- at each request's last item
     v_admitted boolean;
     v_bad_zone boolean;
     v_served   pglimit.quota_delta[];
@@ -57,16 +63,29 @@ BEGIN
     suspended := v_call.suspended;
 
     -- What needs no lock comes first, because a crowd waits for all that follows its turn.
-    decided_at := pglimit.clock();
-    v_terms    := ARRAY(
-        SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], l.max_requests,
-                   pglimit.capacity(p_algorithms[its.m], l.max_requests, p_limits[its.m], p_capacities[its.m]),
-                   d.workspace, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
-        FROM (SELECT unnest(p_counter_of), unnest(p_workspaces), unnest(p_plan_limits), unnest(p_holders), unnest(p_zones), unnest(p_anchors))
-             AS d (counter, workspace, plan_limit, holder, zone, anchor),
-             LATERAL (SELECT p_keys[d.counter], p_meter_of[d.counter]) AS its (key, m),
-             pglimit.limit_in_force(CASE WHEN p_per_key[its.m] THEN its.key END, d.workspace, NULL,
-                                    p_policies[its.m], d.plan_limit, p_limits[its.m], decided_at) AS l);
+    decided_at := v_call.began_at;
+    IF version IS DISTINCT FROM p_copy_version THEN
+        p_max_requests := '{NULL}';
+        FOR v_last IN
+            SELECT d.last FROM (SELECT unnest(p_request_keys), unnest(p_ends)) AS d (key, last),
+                               pglimit.block_in_force(d.key, p_workspaces[d.last], decided_at) AS block
+            WHERE block.blocked
+        LOOP
+            v_blocked[v_last] := true;
+        END LOOP;
+    END IF;
+    IF array_position(p_max_requests, NULL) > 0 THEN
+        p_max_requests := pglimit.limits_in_force(p_policies, p_per_key, p_limits, p_keys, p_meter_of, p_counter_of,
+                                                  p_workspaces, p_plans, p_plan_limits, p_max_requests, decided_at);
+    END IF;
+    v_terms := ARRAY(
+        SELECT ROW(p_algorithms[its.m], p_spans[its.m], p_lockouts[its.m], d.max_requests,
+                   pglimit.capacity(p_algorithms[its.m], d.max_requests, p_limits[its.m], p_capacities[its.m]),
+                   d.workspace, d.plan, d.plan_limit, d.holder, d.zone, d.anchor)::pglimit.terms
+        FROM (SELECT unnest(p_counter_of), unnest(p_max_requests), unnest(p_workspaces), unnest(p_plans), unnest(p_plan_limits),
+                     unnest(p_holders), unnest(p_zones), unnest(p_anchors))
+             AS d (counter, max_requests, workspace, plan, plan_limit, holder, zone, anchor),
+             LATERAL (SELECT p_meter_of[d.counter]) AS its (m));
 
     -- Lock.
     waited     := pglimit.take_turn(p_turn, p_turn_timeout);
@@ -84,6 +103,16 @@ BEGIN
     END IF;
 
     FOREACH v_last IN ARRAY p_ends LOOP
+        IF v_blocked[v_last] THEN
+            verdict := 'blocked';
+            FOR i IN v_first .. v_last LOOP
+                item := i;
+                RETURN NEXT;
+            END LOOP;
+            v_first := v_last + 1;
+            CONTINUE;
+        END IF;
+
         -- Judge. Only a shadow may say "over" or "never" of an admitted request.
         v_busy     := NULL;
         v_admitted := true;

@@ -62,11 +62,12 @@ END $$;
 
 -- The fast path, for policies with no lock-out.
 CREATE FUNCTION pglimit.spend_fixed_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -74,24 +75,26 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_call       pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now        timestamptz  := pglimit.clock();
+    v_call       pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
 BEGIN
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
-    INSERT INTO pglimit.counters AS c (key, meter, workspace, span, plan_limit, max_requests, generation, window_start, newest_at, count)
-    SELECT d.key, d.meter, d.workspace, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
-    FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                            p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now) AS d
+    INSERT INTO pglimit.counters AS c (key, meter, workspace, plan, span, plan_limit, max_requests, generation, window_start, newest_at, count)
+    SELECT d.key, d.meter, d.workspace, d.plan, d.span, d.plan_limit, d.max_requests, v_generation, v_now, v_now, d.cost
+    FROM pglimit.batch_rows('fixed', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
     WHERE d.cost <= d.max_requests
     ON CONFLICT (key, meter) DO UPDATE
     SET padding      = NULL,
         revision     = pglimit.next_revision(c.revision, v_call.horizon),
         workspace    = excluded.workspace,
+        plan         = excluded.plan,
         plan_limit   = excluded.plan_limit,
         max_requests = excluded.max_requests,
         window_start = pglimit.fixed_start(c, v_now),

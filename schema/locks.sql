@@ -107,9 +107,9 @@ BEGIN
     END IF;
 
     UPDATE pglimit.counters c
-    SET (padding, workspace, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
+    SET (padding, workspace, plan, span, plan_limit, max_requests, window_start, newest_at, count, total, slots,
          generation, credit, refilled_at, token_parts, capacity)
-      = (NULL, n.workspace, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
+      = (NULL, n.workspace, n.plan, n.span, n.plan_limit, n.max_requests, n.window_start, n.newest_at, n.count, n.total, n.slots,
          n.generation, n.credit, n.refilled_at, n.token_parts, n.capacity),
         revision = CASE WHEN pglimit.is_in_place(n.revision) THEN pglimit.next_revision(n.revision, p_horizon)
                         ELSE nextval('pglimit.counter_revisions') END

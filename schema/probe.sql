@@ -12,6 +12,7 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_keys      text[] := ARRAY['probe ' || pg_backend_pid() || ' ']; -- No stored name ends in a space.
+    v_version   bigint := coalesce(pg_sequence_last_value('pglimit.change_versions'), 0);
     v_algorithm text;
     v_meters    text[];
     c           pglimit.counters;
@@ -19,22 +20,11 @@ BEGIN
     BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
             v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
-            CASE v_algorithm
-            WHEN 'fixed' THEN
-                PERFORM pglimit.spend_fixed_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                               v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'rolling' THEN
-                PERFORM pglimit.spend_rolling_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                                 v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'token_bucket' THEN
-                PERFORM pglimit.spend_token_bucket_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}', NULL,
-                                                      v_keys, '{1}', NULL, NULL, '{1}');
-            WHEN 'quota' THEN
-                PERFORM pglimit.spend_quota_v2(p_lock_timeout, -1, NULL, NULL, v_meters, '{probe}', '{t}', '{24 hours}', '{2}',
-                                               v_keys, '{1}', NULL, NULL, '{1}');
-            ELSE
-                NULL;
-            END CASE;
+            PERFORM pglimit.spend_together_v2(
+                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_copy_version => v_version,
+                p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
+                p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_keys => v_keys, p_meter_of => '{1}',
+                p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL, p_max_requests => '{NULL}', p_costs => '{1}');
 
             -- The first request is admitted, and the second denied.
             PERFORM pglimit.decide_v2(
@@ -42,8 +32,8 @@ BEGIN
                 p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}',
                 p_keys => v_keys, p_meter_of => '{1}', p_bursts => 0,
-                p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plan_limits => NULL, p_costs => '{1,2}',
-                p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_ends => '{1,2}');
+                p_counter_of => '{1,1}', p_burst_of => '{0,0}', p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL,
+                p_costs => '{1,2}', p_holders => '{1,2}', p_zones => NULL, p_anchors => NULL, p_request_keys => NULL, p_ends => '{1,2}');
         END LOOP;
 
         -- What a spilled counter runs.

@@ -13,6 +13,7 @@ BEGIN
         IF FOUND THEN
             c := pglimit.in_period(c, q.period_start, q.period_end, least(greatest(q.counted, 0), pglimit.highest_count()));
             c.workspace    := q.workspace;
+            c.plan         := q.plan;
             c.plan_limit   := q.plan_limit;
             c.max_requests := q.max_requests;
         END IF;
@@ -69,8 +70,9 @@ BEGIN
     -- It has been served, so it is recorded even if this server does not know its zone.
     t.zone := CASE WHEN pglimit.is_zone(t.zone) THEN t.zone END;
     p      := pglimit.new_period(t, q.period_end, p_at);
-    INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-    SELECT p_key, p_meter, t.workspace, p.period_start, least(p.period_end, min(later.period_start)), t.plan_limit, t.max_requests, 0, 0
+    INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT p_key, p_meter, t.workspace, t.plan, p.period_start, least(p.period_end, min(later.period_start)),
+           t.plan_limit, t.max_requests, 0, 0
     FROM pglimit.quota_periods later WHERE (later.key, later.meter) = (p_key, p_meter) AND later.period_start > p_at
     RETURNING * INTO q;
     RETURN q;
@@ -92,7 +94,7 @@ BEGIN
         c := pglimit.quota_reloaded(c, greatest(p_at, r.paid_at));
         IF q.period_start <> c.window_start OR q.period_end <= p_at THEN
             counter := c;
-            delta   := ROW(q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+            delta   := ROW(q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
                            v_change, 0, NOT pglimit.is_in_place(c.revision));
             RETURN;
         END IF;
@@ -121,11 +123,12 @@ END $$;
 -- The fast path, for counters whose period is open. Instances keep every quota's state, and
 -- packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
     -- for each meter
-    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[],
+    p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
-    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plan_limits bigint[], p_costs bigint[])
+    p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_max_requests bigint[], p_costs bigint[],
+    p_call pglimit.call DEFAULT NULL)
 RETURNS SETOF pglimit.spent
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
@@ -135,31 +138,29 @@ SET enable_hashjoin = off
 SET enable_mergejoin = off
 SET jit = off AS $$
 DECLARE
-    v_call pglimit.call := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_now  timestamptz  := pglimit.clock();
+    v_call pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
+    v_now  timestamptz  := v_call.began_at;
 BEGIN
-    IF v_call.has_resets THEN
-        p_costs := pglimit.costs_without_resets(p_meters, p_keys, p_meter_of, p_costs);
+    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+                                                        p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
     RETURN QUERY
     WITH spent AS (
         UPDATE pglimit.counters c
-        SET revision     = pglimit.next_revision(c.revision, v_call.horizon),
-            workspace    = d.workspace,
-            plan_limit   = d.plan_limit,
-            max_requests = d.max_requests,
-            count        = c.count + d.cost
-        FROM (SELECT * FROM pglimit.batch_rows(p_meters, p_policies, p_per_key, p_spans, p_limits,
-                                               p_keys, p_meter_of, p_workspaces, p_plan_limits, p_costs, v_now)
-              OFFSET 0) AS d
+        SET (workspace, plan, plan_limit, max_requests) = (d.workspace, d.plan, d.plan_limit, d.max_requests),
+            revision = pglimit.next_revision(c.revision, v_call.horizon),
+            count    = c.count + d.cost
+        FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
+                                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
         WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
           AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
-        RETURNING c.key, c.meter, c.workspace, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
+        RETURNING c.key, c.meter, c.workspace, c.plan, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
                   c.plan_limit, c.max_requests, c.count, c.generation, d.cost
     ), recorded AS (
         UPDATE pglimit.quota_periods q
-        SET (workspace, plan_limit, max_requests) = (s.workspace, s.plan_limit, s.max_requests),
+        SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
             used    = least(q.used + s.cost, 8e18::bigint),
             counted = q.counted + s.cost
         FROM spent s
@@ -167,8 +168,8 @@ BEGIN
         RETURNING 1
     ), restored AS (
         -- A period's row is missing only if the owner has deleted it. An upsert would cost every request more.
-        INSERT INTO pglimit.quota_periods (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-        SELECT s.key, s.meter, s.workspace, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
+        INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+        SELECT s.key, s.meter, s.workspace, s.plan, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
         WHERE (SELECT count(*) FROM recorded) < (SELECT count(*) FROM spent)
         ON CONFLICT DO NOTHING
     )

@@ -5,13 +5,13 @@
 -- did, so usage is appended to quota_additions instead. The sweep moves it over.
 
 CREATE TYPE pglimit.quota_delta AS (
-    key text, meter text, workspace text, period_start timestamptz, period_end timestamptz,
+    key text, meter text, workspace text, plan text, period_start timestamptz, period_end timestamptz,
     plan_limit bigint, max_requests bigint, used bigint, counted bigint, spilled boolean);
 
 -- A change to the period that the counter holds.
 CREATE FUNCTION pglimit.delta_of(c pglimit.counters, p_used bigint, p_counted bigint) RETURNS pglimit.quota_delta
 LANGUAGE sql STABLE
-RETURN ROW(c.key, c.meter, c.workspace, c.window_start, c.window_start + c.span, c.plan_limit, c.max_requests,
+RETURN ROW(c.key, c.meter, c.workspace, c.plan, c.window_start, c.window_start + c.span, c.plan_limit, c.max_requests,
            p_used, p_counted, NOT pglimit.is_in_place(c.revision))::pglimit.quota_delta;
 
 -- A sum stops short of overflowing, so that no caller's usage can fail a shared call.
@@ -24,7 +24,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     WITH summed AS (
         SELECT DISTINCT ON (key, meter, period_start)
-               key, meter, workspace, period_start, period_end, plan_limit, max_requests, spilled,
+               key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, spilled,
                pglimit.sum_of(0, sum(used) OVER period) AS used, pglimit.sum_of(0, sum(counted) OVER period) AS counted
         FROM unnest(p_deltas) WITH ORDINALITY
         WINDOW period AS (PARTITION BY key, meter, period_start)
@@ -34,19 +34,19 @@ BEGIN
         SELECT key, meter, period_start, used, counted FROM summed WHERE spilled
     )
     -- A spilled counter's period gets its row too, but adds nothing to it.
-    INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, period_start, period_end, plan_limit, max_requests, used, counted)
-    SELECT key, meter, workspace, period_start, period_end, plan_limit, max_requests,
+    INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
+    SELECT key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests,
            CASE WHEN spilled THEN 0 ELSE used END, CASE WHEN spilled THEN 0 ELSE counted END
     FROM summed
     ON CONFLICT (key, meter, period_start) DO UPDATE
-    SET (workspace, plan_limit, max_requests) = (excluded.workspace, excluded.plan_limit, excluded.max_requests),
+    SET (workspace, plan, plan_limit, max_requests) = (excluded.workspace, excluded.plan, excluded.plan_limit, excluded.max_requests),
         used    = pglimit.sum_of(q.used, excluded.used),
         counted = pglimit.sum_of(q.counted, excluded.counted)
     WHERE excluded.used <> 0 OR excluded.counted <> 0;
 END $$;
 
 CREATE VIEW pglimit.quota_totals AS
-SELECT q.key, q.meter, q.workspace, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
        pglimit.sum_of(q.used, a.used) AS used, pglimit.sum_of(q.counted, a.counted) AS counted
 FROM pglimit.quota_periods q
 CROSS JOIN LATERAL (

@@ -88,7 +88,7 @@ func (b *Backlog) entryFor(r *core.Request, i int, receipt core.Receipt) *entry 
 	if e == nil {
 		it.Counter, it.Cost, receipt.Cost = it.Clone(), 0, 0
 		e = &entry{Request: &core.Request{
-			Op: core.Settle, Workspace: strings.Clone(r.Workspace), Calendar: r.Calendar,
+			Op: core.Settle, Workspace: strings.Clone(r.Workspace), Plan: strings.Clone(r.Plan), Calendar: r.Calendar,
 			Items: []core.Item{it}, Receipts: []core.Receipt{receipt},
 		}}
 		b.entries[idOf(it.Counter, receipt)], b.queue = e, append(b.queue, e)

@@ -32,6 +32,7 @@ var (
 type Outcome struct {
 	Err      error // why there is no answer; the other fields are then undefined
 	Admitted bool
+	Blocked  bool     // the key or workspace is blocked, so no counter was looked at
 	Results  []Result // one for each item
 	At       Time     // when it was decided
 
@@ -49,6 +50,14 @@ func (o *Outcome) Set(from *Outcome) {
 	results = append(results, from.Results...)
 	*o = *from
 	o.Results = results
+}
+
+// Block makes it the outcome of a blocked request, for which every limit is 0.
+func (o *Outcome) Block(r *Request, at Time) {
+	o.Err, o.Admitted, o.Blocked, o.At, o.Results = nil, false, true, at, o.Results[:0]
+	for range r.Items {
+		o.Results = append(o.Results, Result{Verdict: Never, Reset: at})
+	}
 }
 
 // A Verdict is what one policy says of a request.

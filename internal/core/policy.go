@@ -106,8 +106,11 @@ type Counter struct {
 // Meter is the row's meter column.
 func (c Counter) Meter() string { return c.Policy.meter + c.App }
 
-// Compare gives the order in which every instance locks counters: by key, and then by meter.
+// Compare gives the order in which every instance locks counters: by algorithm, by key, and then by meter.
 func (c Counter) Compare(d Counter) int {
+	if c.Policy != d.Policy && c.Policy.Algorithm != d.Policy.Algorithm {
+		return cmp.Compare(c.Policy.Algorithm, d.Policy.Algorithm)
+	}
 	if order := strings.Compare(c.Subject, d.Subject); order != 0 {
 		return order
 	}

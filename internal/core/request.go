@@ -24,6 +24,7 @@ func (op Op) Decides() bool { return op == Allow || op == Peek }
 type Request struct {
 	Op             Op
 	Key, Workspace string
+	Plan           string
 	Items          []Item    // one for each policy, none twice
 	Receipts       []Receipt // one for each item, to Settle or Renew
 	Holder         int64     // identifies a reservation with concurrent places, or is 0
@@ -72,19 +73,24 @@ type Receipt struct {
 	Period            Time  // the start of the quota's period that paid
 }
 
-// An Override is a limit that support has set for a key or for a workspace.
+// An Override is a limit that support has set for a key, a workspace or a plan, or else a block.
 type Override struct {
 	OverrideID
 	Limit     int64
+	AtLeast   bool // it only raises the limit that the caller would have without it
 	ExpiresAt Time // of a temporary one
 	Deleted   bool
 }
 
-// An OverrideID holds a key or a workspace, never both.
+// An OverrideID holds just one of a key, a workspace and a plan.
 type OverrideID struct {
-	Key, Workspace, Policy string
-	Temporary              bool
+	Key, Workspace, Plan string
+	Policy               string // empty for a block
+	Temporary            bool
 }
+
+// IsBlock reports whether it denies its subject under every policy.
+func (id OverrideID) IsBlock() bool { return id.Policy == "" }
 
 // A Time is on the database's clock, in nanoseconds since 1970. It is a whole number of microseconds.
 type Time int64

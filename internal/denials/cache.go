@@ -33,6 +33,9 @@ type Cache struct {
 	subjects *lru.Cache[string, []*entry] // whose slices never change
 	writing  sync.Mutex
 	until    atomic.Int64 // the instant at which the newest entry ends
+
+	blocks    blocks
+	overrides *memory.Overrides
 }
 
 type entry struct {
@@ -40,8 +43,8 @@ type entry struct {
 	memory.Standing
 
 	// The limit is known only for the same workspace and plan.
-	workspace string
-	planLimit int64
+	workspace, plan string
+	planLimit       int64
 
 	// A quota's period may not have opened, and then holds only for the same calendar.
 	calendar core.Calendar
@@ -50,16 +53,19 @@ type entry struct {
 	sent, received, until core.Instant
 }
 
-// NewCache returns an empty cache.
-func NewCache() *Cache {
+// NewCache returns an empty cache. It gives no counter's denial to a caller whom the overrides show to be blocked.
+func NewCache(overrides *memory.Overrides) *Cache {
 	subjects, _ := lru.New[string, []*entry](maxSubjects) // It fails only for a size below 1.
-	return &Cache{subjects: subjects}
+	return &Cache{subjects: subjects, blocks: blocks{callers: newCallers()}, overrides: overrides}
 }
 
 func (c *Cache) empty(now core.Instant) bool { return core.Instant(c.until.Load()) <= now }
 
 // Deny sets the outcome and reports true if the request is sure to be denied.
 func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
+	if c.blocks.deny(r, now, o) {
+		return true
+	}
 	if c.empty(now) {
 		return false
 	}
@@ -78,7 +84,7 @@ func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
 	// The database's time lies between the two. Judging at the later one denies nothing
 	// that would fit by now, and counting the wait from the earlier one keeps it long enough.
 	const microsecond = core.Time(time.Microsecond)
-	if memory.Decide(r, standings, latest-latest%microsecond, false, o); o.Admitted {
+	if memory.Decide(r, standings, latest-latest%microsecond, false, o); o.Admitted || c.overrides.Blocked(r, latest) {
 		return false
 	}
 	ahead := o.At - (earliest - earliest%microsecond)
@@ -109,13 +115,15 @@ func (c *Cache) find(r *core.Request, it *core.Item) *entry {
 
 func (e *entry) matches(r *core.Request, it *core.Item) bool {
 	return e.Policy == it.Policy && e.App == it.App && e.planLimit == it.PlanLimit && e.workspace == r.Workspace &&
-		(!it.IsQuota() || e.calendar == r.Calendar)
+		e.plan == r.Plan && (!it.IsQuota() || e.calendar == r.Calendar)
 }
 
 // Learn keeps the counters of a denied request, and forgets those that a request has changed.
 func (c *Cache) Learn(r *core.Request, o *core.Outcome) {
 	switch {
 	case r.Op == core.Peek:
+	case o.Blocked:
+		c.blocks.add(r, o)
 	case r.Op == core.Allow && !o.Admitted:
 		for i := range r.Items {
 			c.add(r, &r.Items[i], &o.Results[i], o)
@@ -129,7 +137,7 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 	e := &entry{
 		Counter:   it.Clone(),
 		Standing:  memory.Standing{Limit: result.Limit, Shadow: result.Shadow, State: result.State, Burst: result.BurstState},
-		workspace: strings.Clone(r.Workspace), planLimit: it.PlanLimit, calendar: r.Calendar,
+		workspace: strings.Clone(r.Workspace), plan: strings.Clone(r.Plan), planLimit: it.PlanLimit, calendar: r.Calendar,
 		at: o.At, sent: o.Sent, received: o.Received, until: o.Sent + MaxAge,
 	}
 	if it.TakesPlaces() {
@@ -180,4 +188,7 @@ func (c *Cache) Forget(r *core.Request) {
 }
 
 // Clear drops everything.
-func (c *Cache) Clear() { c.subjects.Purge() }
+func (c *Cache) Clear() {
+	c.subjects.Purge()
+	c.blocks.callers.Purge()
+}

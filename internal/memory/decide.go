@@ -22,7 +22,7 @@ func (st *Standing) terms(it *core.Item, holder int64) terms {
 // have an open period. It changes
 // their states only if spend is set and the request is admitted.
 func Decide(r *core.Request, standings []Standing, at core.Time, spend bool, o *core.Outcome) {
-	o.Err, o.Admitted, o.At = nil, true, at
+	o.Err, o.Admitted, o.Blocked, o.At = nil, true, false, at
 	o.Results = slices.Grow(o.Results[:0], len(r.Items))[:len(r.Items)]
 	for i := range r.Items {
 		result := &o.Results[i]

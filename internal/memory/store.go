@@ -54,10 +54,13 @@ func (s *Store) Decide(batch []*core.Request, deliver func(int, *core.Outcome)) 
 func (s *Store) Do(r *core.Request, o *core.Outcome) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if at := s.now(); r.Op.Decides() {
-		s.decide(r, at, o)
-	} else {
+	switch at := s.now(); {
+	case !r.Op.Decides():
 		s.adjust(r, at, o)
+	case s.Overrides.Blocked(r, at):
+		o.Block(r, at)
+	default:
+		s.decide(r, at, o)
 	}
 }
 

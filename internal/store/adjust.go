@@ -33,7 +33,7 @@ var actions = [...]string{core.Settle: "settle", core.Renew: "renew", core.Reset
 
 func newAdjustCall() *adjustCall {
 	c := new(adjustCall)
-	shared := []string{"meters", "spans", "algorithms", "lockouts", "keys", "meter_of", "workspaces", "plan_limits", "costs", "holders"}
+	shared := []string{"meters", "spans", "algorithms", "lockouts", "keys", "meter_of", "workspaces", "plans", "plan_limits", "costs", "holders"}
 	receipts := []arg{
 		{"max_requests", pgtype.Int8ArrayOID, &c.limits}, {"max_counts", pgtype.Int8ArrayOID, &c.capacities},
 		{"paid", pgtype.Int8ArrayOID, &c.paid}, {"paid_at", pgtype.Int8ArrayOID, &c.paidAt},
@@ -66,6 +66,11 @@ func (c *adjustCall) fillReceipts(batch []*core.Request, numbers []int) {
 		}
 	}
 	c.adjusted.expect(len(c.actions))
+}
+
+func (s *session) settlesFast(r *core.Request) bool {
+	_, slow := s.slow[r.Items[0].Counter]
+	return len(r.Items) == 1 && !slow && !s.skipping && !r.Receipts[0].Burst && !r.Items[0].IsQuota()
 }
 
 // settle sends s.settles down the fast path, which changes each counter once. Those that

@@ -14,6 +14,7 @@ import (
 type callArrays struct {
 	lockTimeout, turnTimeout, mode string
 	cleanVersion                   int64
+	copyVersion                    pgtype.Int8
 	turn                           pgtype.Int4
 
 	// The counter that the call asks most often for, and how often.
@@ -28,15 +29,17 @@ type callArrays struct {
 
 	// For each item. On the fast path, an item is all that the batch asks of one counter.
 	counterOf, burstOf []int32
-	workspaces         sparse[pgtype.Text]
+	workspaces, plans  sparse[pgtype.Text]
 	planLimits         sparse[pgtype.Int8]
 	holders            sparse[pgtype.Int8]
 	zones              sparse[pgtype.Text]
 	anchors            sparse[pgtype.Timestamptz]
 	costs              []int64
+	maxRequests        []pgtype.Int8 // the limit in force, if it is known
 
-	// For each request, its last item.
-	ends []int32
+	// For each request, its key and its last item.
+	requestKeys []string
+	ends        []int32
 
 	counters, bursts []core.Counter
 	header
@@ -53,6 +56,7 @@ func (c *callArrays) args(names ...string) []arg {
 	m := &c.meters
 	all := []arg{
 		{"mode", pgtype.TextOID, &c.mode},
+		{"copy_version", pgtype.Int8OID, &c.copyVersion},
 		{"meters", pgtype.TextArrayOID, &m.names},
 		{"policies", pgtype.TextArrayOID, &m.policyNames},
 		{"per_key", pgtype.BoolArrayOID, &m.perKey},
@@ -68,11 +72,14 @@ func (c *callArrays) args(names ...string) []arg {
 		{"counter_of", pgtype.Int4ArrayOID, &c.counterOf},
 		{"burst_of", pgtype.Int4ArrayOID, &c.burstOf},
 		{"workspaces", pgtype.TextArrayOID, &c.workspaces.values},
+		{"plans", pgtype.TextArrayOID, &c.plans.values},
+		{"max_requests", pgtype.Int8ArrayOID, &c.maxRequests},
 		{"plan_limits", pgtype.Int8ArrayOID, &c.planLimits.values},
 		{"holders", pgtype.Int8ArrayOID, &c.holders.values},
 		{"zones", pgtype.TextArrayOID, &c.zones.values},
 		{"anchors", pgtype.TimestamptzArrayOID, &c.anchors.values},
 		{"costs", pgtype.Int8ArrayOID, &c.costs},
+		{"request_keys", pgtype.TextArrayOID, &c.requestKeys},
 		{"ends", pgtype.Int4ArrayOID, &c.ends},
 	}
 	args := []arg{
@@ -90,7 +97,9 @@ func (c *callArrays) clear() {
 	c.asked = 0
 	c.keys, c.meterOf, c.costs, c.ends = c.keys[:0], c.meterOf[:0], c.costs[:0], c.ends[:0]
 	c.counterOf, c.burstOf, c.counters, c.bursts = c.counterOf[:0], c.burstOf[:0], c.counters[:0], c.bursts[:0]
+	c.maxRequests, c.requestKeys = c.maxRequests[:0], c.requestKeys[:0]
 	c.workspaces.clear()
+	c.plans.clear()
 	c.planLimits.clear()
 	c.holders.clear()
 	c.zones.clear()
@@ -109,6 +118,7 @@ func (c *callArrays) addCounter(counter core.Counter, asked int) {
 func (c *callArrays) addItem(r *core.Request, it *core.Item, cost int64) {
 	c.costs = append(c.costs, cost)
 	c.workspaces.add(pgtype.Text{String: r.Workspace, Valid: true}, r.Workspace != "")
+	c.plans.add(pgtype.Text{String: r.Plan, Valid: true}, r.Plan != "")
 	c.planLimits.add(pgtype.Int8{Int64: it.PlanLimit, Valid: true}, it.PlanLimit != core.NoPlan)
 	c.holders.add(pgtype.Int8{Int64: r.Holder, Valid: true}, r.Holder != 0)
 }
@@ -139,7 +149,7 @@ func (c *callArrays) fill(batch []*core.Request, numbers []int) {
 			c.zones.add(pgtype.Text{String: r.Calendar.Zone.String(), Valid: true}, r.Calendar.Zone != nil)
 			c.anchors.add(pgtype.Timestamptz{Time: r.Calendar.Anchor.UTC(), Valid: true}, r.Calendar.Anchor != 0)
 		}
-		c.ends = append(c.ends, int4(len(c.costs)))
+		c.requestKeys, c.ends = append(c.requestKeys, r.Key), append(c.ends, int4(len(c.costs)))
 	}
 }
 
@@ -240,8 +250,11 @@ type numbered[T any] struct {
 var errIncomplete = errors.New("the database's reply lacks a row")
 
 func (n *numbered[T]) expect(items int) {
-	n.rows, n.seen = slices.Grow(n.rows[:0], items)[:items], append(n.seen[:0], make([]bool, items)...)
+	n.rows, n.seen = slices.Grow(n.rows[:0], items)[:items], zeroed(n.seen, items)
 }
+
+// zeroed returns n zero values, in the memory of s.
+func zeroed[T any](s []T, n int) []T { return append(s[:0], make([]T, n)...) }
 
 // put takes an item's number from 1.
 func (n *numbered[T]) put(item int32, row T) {

@@ -25,7 +25,7 @@ type decidedRow struct {
 	resetsAt                                    pgtype.Timestamptz
 	state, burstState                           []int64
 	spilled                                     pgtype.Bool
-	busy, badZone                               bool
+	busy, badZone, blocked                      bool
 }
 
 var verdicts = map[string]core.Verdict{"fits": core.Fits, "burst": core.FromBurst, "over": core.Over, "never": core.Never}
@@ -33,7 +33,8 @@ var verdicts = map[string]core.Verdict{"fits": core.Fits, "burst": core.FromBurs
 func newDecideCall() *decideCall {
 	c := new(decideCall)
 	args := c.args("mode", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms", "lockouts", "shadow",
-		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plan_limits", "costs", "holders", "zones", "anchors", "ends")
+		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plans", "plan_limits", "costs", "holders", "zones", "anchors",
+		"request_keys", "ends", "copy_version", "max_requests")
 	c.statement = newStatement("decide_v2", append(args, arg{"bursts", pgtype.Int4OID, &c.burstRows}), c.columns(),
 		[]column{
 			{"item", &c.item}, {"verdict", &c.verdict}, {"max_count", &c.row.limit}, {"remaining", &c.row.remaining},
@@ -42,7 +43,8 @@ func newDecideCall() *decideCall {
 		},
 		func() {
 			verdict, decided := verdicts[string(c.verdict)]
-			c.row.verdict, c.row.busy, c.row.badZone = verdict, !decided, string(c.verdict) == "zone"
+			c.row.verdict, c.row.busy = verdict, !decided
+			c.row.badZone, c.row.blocked = string(c.verdict) == "zone", string(c.verdict) == "blocked"
 			c.decided.put(c.item, c.row)
 		})
 	return c
@@ -52,7 +54,14 @@ func newDecideCall() *decideCall {
 func (s *session) decide(numbers []int, mode lockMode) error {
 	c := s.deciding
 	c.fill(s.batch, numbers)
-	c.burstRows = int4(len(c.bursts))
+	c.burstRows, c.copyVersion = int4(len(c.bursts)), s.copy.version
+	for _, n := range numbers {
+		r := s.batch[n]
+		c.copyVersion.Valid = c.copyVersion.Valid && s.copy.showsUnblocked(r)
+		for i := range r.Items {
+			c.maxRequests = append(c.maxRequests, s.copy.limit(r, &r.Items[i]))
+		}
+	}
 	c.decided.expect(len(c.costs))
 	if err := s.send(&c.callArrays, c.statement, mode); err != nil {
 		return err
@@ -62,35 +71,46 @@ func (s *session) decide(numbers []int, mode lockMode) error {
 	}
 	s.store.config.Decided(len(numbers))
 
-	rest, o := c.decided.rows, &s.outcome
+	rest := c.decided.rows
 	for _, n := range numbers {
 		r := s.batch[n]
 		rows := rest[:len(r.Items)]
 		switch rest = rest[len(rows):]; {
+		case rows[0].blocked:
+			s.outcome.Block(r, s.outcome.At)
 		case rows[0].badZone:
 			s.fail(n, core.ErrUnknownZone)
 			continue
 		case rows[0].busy:
 			s.skipped(n, func(i int) pgtype.Int8 { return rows[i].locker })
 			continue
-		case r.Calendar.Zone != nil:
-			s.zones[r.Calendar.Zone] = true
+		default:
+			s.readDecision(r, rows)
 		}
-		o.Admitted, o.Results = true, o.Results[:0]
-		for i := range rows {
-			row := &rows[i]
-			shadow := c.isShadow(r.Items[i].Policy)
-			o.Admitted = o.Admitted && (shadow || !row.verdict.Denies())
-			o.Results = append(o.Results, core.Result{
-				Verdict: row.verdict, Shadow: shadow, Limit: row.limit.Int64, Remaining: row.remaining.Int64,
-				Reset: core.TimeOf(row.resetsAt.Time), Generation: row.generation.Int64, Total: row.total.Int64,
-				State: unpack(row.state), BurstState: unpack(row.burstState),
-			})
-		}
-		if r.Op == core.Allow && len(rows) == 1 {
-			s.setSlow(r.Items[0].Counter, rows[0].spilled.Bool || rows[0].verdict != core.Fits)
-		}
+		s.copy.audit(s.store, r, &s.outcome, c.version)
 		s.answer(n)
 	}
 	return nil
+}
+
+// readDecision sets the outcome, and notes what the fast path can do with the request's like.
+func (s *session) readDecision(r *core.Request, rows []decidedRow) {
+	o := &s.outcome
+	o.Admitted, o.Blocked, o.Results = true, false, o.Results[:0]
+	for i := range rows {
+		row := &rows[i]
+		shadow := s.deciding.isShadow(r.Items[i].Policy)
+		o.Admitted = o.Admitted && (shadow || !row.verdict.Denies())
+		o.Results = append(o.Results, core.Result{
+			Verdict: row.verdict, Shadow: shadow, Limit: row.limit.Int64, Remaining: row.remaining.Int64,
+			Reset: core.TimeOf(row.resetsAt.Time), Generation: row.generation.Int64, Total: row.total.Int64,
+			State: unpack(row.state), BurstState: unpack(row.burstState),
+		})
+		if r.Op == core.Allow {
+			s.setSlow(r.Items[i].Counter, row.spilled.Bool || row.verdict != core.Fits)
+		}
+	}
+	if r.Calendar.Zone != nil {
+		s.zones[r.Calendar.Zone] = true
+	}
 }

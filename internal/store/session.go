@@ -31,16 +31,18 @@ type session struct {
 	// zones holds those that the database is known to know. Only the general path checks one.
 	zones map[*time.Location]bool
 
-	spenders  []*spendCall
+	copy copyView
+
+	spending  *spendCall
 	deciding  *decideCall
 	adjusting *adjustCall
 
 	// The current batch. Its requests are referred to by their numbers.
-	batch                                       []*core.Request
-	deliver                                     func(int, *core.Outcome)
-	outcome                                     core.Outcome
-	skipping                                    bool
-	settles, adjusts, general, peeks, contended []int
+	batch                                             []*core.Request
+	deliver                                           func(int, *core.Outcome)
+	outcome                                           core.Outcome
+	skipping                                          bool
+	settles, adjusts, fast, general, peeks, contended []int
 }
 
 // NewDecider returns a decider for the use of one goroutine. The calls of a durable one wait for the disk.
@@ -49,7 +51,8 @@ func (s *Store) NewDecider(durable bool) core.Decider {
 		store: s, clock: s.config.Clock, durable: durable, zones: make(map[*time.Location]bool),
 		slow: make(map[core.Counter]struct{}), lockers: lockers{seen: make(map[core.Counter]locker)},
 		crowds:   crowds{longest: s.config.Timeout * 2 / 5},
-		spenders: newSpendCalls(), deciding: newDecideCall(), adjusting: newAdjustCall(),
+		copy:     copyView{overrides: s.config.Overrides, audited: time.Now()},
+		spending: newSpendCall(), deciding: newDecideCall(), adjusting: newAdjustCall(),
 	}
 }
 
@@ -57,19 +60,19 @@ func (s *Store) NewDecider(durable bool) core.Decider {
 func (s *session) Decide(batch []*core.Request, deliver func(int, *core.Outcome)) {
 	s.batch, s.deliver = batch, deliver
 	s.skipping = len(s.lockers.seen) > 0 && s.lockers.skipping(s.clock.Now())
+	s.copy.renew(s.store)
 	s.route()
 
 	if len(s.settles) > 0 {
 		s.settle()
 	}
 	s.withLocks(s.adjusts, s.adjust)
-	for _, c := range s.spenders {
-		if len(s.general) > 0 && len(c.numbers) <= worthOwnCall || s.skipping {
-			s.general = append(s.general, c.numbers...)
-		} else if len(c.numbers) > 0 {
-			s.spend(c)
-		}
+	// The second attempt is without the requests that made the first one roll back.
+	fast := s.fast
+	for attempt := 0; attempt < 2 && len(fast) > 0 && !s.skipping && (len(s.general) == 0 || len(fast) > worthOwnCall); attempt++ {
+		fast = s.spend(fast)
 	}
+	s.general = append(s.general, fast...)
 	s.withLocks(s.general, s.decide)
 	if len(s.peeks) > 0 {
 		s.withoutWaiting(s.peeks, s.decide, modePeek)
@@ -77,29 +80,23 @@ func (s *session) Decide(batch []*core.Request, deliver func(int, *core.Outcome)
 }
 
 func (s *session) route() {
-	s.settles, s.adjusts, s.general, s.peeks = s.settles[:0], s.adjusts[:0], s.general[:0], s.peeks[:0]
-	for _, c := range s.spenders {
-		c.numbers = c.numbers[:0]
-	}
+	s.settles, s.adjusts, s.fast, s.general, s.peeks = s.settles[:0], s.adjusts[:0], s.fast[:0], s.general[:0], s.peeks[:0]
 	var now core.Instant
 	if len(s.crowds.subjects) > 0 {
 		now = s.clock.Now()
 	}
 	for n, r := range s.batch {
-		it := &r.Items[0]
-		_, slow := s.slow[it.Counter]
-		fast := len(r.Items) == 1 && !slow && !s.skipping && (r.Calendar.Zone == nil || s.zones[r.Calendar.Zone])
-		switch spender := s.spenderOf(it.Policy); {
+		switch {
 		case r.Op == core.Allow && s.crowds.holdsBack(r, now):
 			s.fail(n, core.ErrBusy)
 		case r.Op == core.Peek:
 			s.peeks = append(s.peeks, n)
-		case r.Op == core.Settle && fast && !r.Receipts[0].Burst && !it.IsQuota():
+		case r.Op == core.Settle && s.settlesFast(r):
 			s.settles = append(s.settles, n)
 		case r.Op != core.Allow:
 			s.adjusts = append(s.adjusts, n)
-		case fast && spender != nil && it.Cost > 0:
-			spender.numbers = append(spender.numbers, n)
+		case s.suitsFastPath(r):
+			s.fast = append(s.fast, n)
 		default:
 			s.general = append(s.general, n)
 		}
@@ -152,9 +149,9 @@ func (s *session) sendFast(c *callArrays, st *statement) (rows int, err error) {
 }
 
 // answer delivers the current outcome. That shows the request's counters to be free, unless it
-// is a peek or a reset, which need no lock.
+// is a peek or a reset, or is blocked, which need no lock.
 func (s *session) answer(n int) {
-	if len(s.lockers.seen) > 0 && s.batch[n].Op != core.Peek && s.batch[n].Op != core.Reset {
+	if len(s.lockers.seen) > 0 && s.batch[n].Op != core.Peek && s.batch[n].Op != core.Reset && !s.outcome.Blocked {
 		s.lockers.forget(s.batch[n])
 	}
 	s.deliver(n, &s.outcome)

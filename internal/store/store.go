@@ -21,6 +21,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/memory"
 	"github.com/pglimit/pglimit/internal/pgutil"
 )
 
@@ -30,7 +31,11 @@ type Config struct {
 	Policies []*core.Policy
 	Timeout  time.Duration // of a decision
 	Clock    core.Clock
+	Scale    func(time.Duration) time.Duration // shortens the fixed periods in tests
 	Logger   *slog.Logger
+
+	// Overrides is the instance's copy. Calls rely on it as far as [Store.LabelCopy] allows.
+	Overrides *memory.Overrides
 
 	// Decided hears how many requests a call has decided.
 	Decided func(requests int)
@@ -57,8 +62,11 @@ type Store struct {
 
 	origin       atomic.Int64 // the database's time at the local instant 0
 	version      atomic.Int64 // of the last change that a reply has told of
-	cleanVersion atomic.Int64 // the last version at which no reset was pending
+	cleanVersion atomic.Int64 // the last version at which no reset was pending and no policy suspended
 	changed      chan struct{}
+
+	label       atomic.Pointer[CopyLabel]
+	copyIsWrong atomic.Bool
 
 	stop    context.CancelFunc
 	running sync.WaitGroup

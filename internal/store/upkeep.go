@@ -3,7 +3,6 @@ package store
 import (
 	"context"
 	"encoding/json"
-	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -116,66 +115,4 @@ func (s *Store) Sweep(ctx context.Context, from SweepPosition, pause time.Durati
 		[]arg{{"stage", pgtype.TextOID, from.Stage}, {"position", pgtype.Int8OID, from.Position}, {"pause", pgtype.IntervalOID, pause}},
 		[]column{{"stage", &next.Stage}, {"next_position", &next.Position}, {"pages", &pages}}, nil)
 	return next, pages, err
-}
-
-// ReadVersion returns the version of the last committed change, and whether resets are pending.
-func (s *Store) ReadVersion(ctx context.Context) (version int64, hasResets bool, err error) {
-	var h header
-	sent := s.config.Clock.Now()
-	err = s.upkeep(ctx, "read_version_v2", []arg{s.lockTimeoutArg()}, append(h.columns(), column{"has_resets", &hasResets}), nil)
-	if err != nil {
-		return 0, false, err
-	}
-	s.version.Store(h.version)
-	s.note(&h, sent, s.config.Clock.Now(), s.config.Policies)
-	if hasResets {
-		s.cleanVersion.Store(-1)
-	} else {
-		s.cleanVersion.Store(h.version)
-	}
-	return h.version, hasResets, nil
-}
-
-// lastMicro, in the year 2262, is the latest time that a core.Time holds. An expiry may be later.
-const lastMicro = math.MaxInt64 / int64(time.Microsecond)
-
-// OverridesPage is the most overrides, or steps of their history, that one call reads.
-const OverridesPage = 1000
-
-// ReadOverrides returns a page of the policies' overrides after the given ID, either those
-// of 0 or the others, and the last ID in it.
-func (s *Store) ReadOverrides(ctx context.Context, policies []string, zeros bool, after int64) (page []core.Override, last int64, err error) {
-	page, err = s.readOverrides(ctx, "read_overrides_v2", policies, column{"id", &last},
-		arg{"zeros", pgtype.BoolOID, zeros}, arg{"after", pgtype.Int8OID, after})
-	return page, last, err
-}
-
-// ReadChanges returns the policies' overrides that have changed after a version, and whether those are all.
-func (s *Store) ReadChanges(ctx context.Context, policies []string, after int64) (changes []core.Override, all bool, err error) {
-	var steps int64
-	changes, err = s.readOverrides(ctx, "read_changes_v2", policies, column{"steps", &steps}, arg{"version", pgtype.Int8OID, after})
-	return changes, steps < OverridesPage, err
-}
-
-func (s *Store) readOverrides(ctx context.Context, function string, policies []string, first column, args ...arg) (overrides []core.Override, err error) {
-	var (
-		o              core.Override
-		key, workspace pgtype.Text
-		limit          pgtype.Int8
-		expiresAt      pgtype.Timestamptz
-	)
-	err = s.upkeep(ctx, function,
-		append(args, s.lockTimeoutArg(), arg{"policies", pgtype.TextArrayOID, policies}, arg{"rows", pgtype.Int4OID, OverridesPage}),
-		[]column{
-			first, {"key", &key}, {"workspace", &workspace}, {"policy", &o.Policy}, {"temporary", &o.Temporary},
-			{"max_requests", &limit}, {"expires_at", &expiresAt},
-		},
-		func() {
-			o.Key, o.Workspace, o.Limit, o.Deleted, o.ExpiresAt = key.String, workspace.String, limit.Int64, !limit.Valid, 0
-			if expiresAt.Valid {
-				o.ExpiresAt = core.TimeOf(time.UnixMicro(min(expiresAt.Time.UnixMicro(), lastMicro)))
-			}
-			overrides = append(overrides, o)
-		})
-	return overrides, err
 }

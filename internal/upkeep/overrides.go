@@ -3,6 +3,8 @@ package upkeep
 import (
 	"context"
 	"math/rand/v2"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pglimit/pglimit/internal/core"
@@ -12,55 +14,67 @@ import (
 )
 
 const (
-	// maxOverrides bounds the copy. Overrides of 0 come first, because they stop a caller.
-	maxOverrides = 100_000
+	// maxOverrides bounds the copy. Blocks come first, and then the overrides that stop a
+	// caller or belong to a plan.
+	maxOverrides = 120_000
 
 	// slack is how far edits may move a full copy from its bound before it is reloaded.
 	slack = 1000
 )
 
 type copyState struct {
+	sync.Mutex
 	loaded  bool
 	version int64
 
-	// partial means that some overrides did not fit.
-	partial bool
+	// partial means that some overrides did not fit, and lacksBlocks that even some blocks did not.
+	partial, lacksBlocks bool
 
-	// settled means that the copy was current and no reset was pending, so there is nothing
-	// to read until a reply tells of another change.
-	settled bool
+	// settled means that there is nothing to read until a reply tells of another change.
+	settled atomic.Bool
 }
 
-// refresh brings the copy of the overrides up to date.
-func (u *Upkeep) refresh(ctx context.Context, rest func(time.Duration)) error {
+// Refresh brings the copy of the overrides up to date. It calls rest between its steps.
+func (u *Upkeep) Refresh(ctx context.Context, rest func(time.Duration)) error {
 	c := &u.copy
-	c.settled = false
-	version, hasResets, err := u.Store.ReadVersion(ctx)
+	c.Lock()
+	defer c.Unlock()
+	c.settled.Store(false)
+	if u.Store.DropWrongCopy() {
+		c.loaded = false
+	}
+	version, err := u.Store.ReadVersion(ctx, c.version)
 	switch {
 	case err != nil:
 		return err
-	case len(u.Policies) == 0, c.loaded && version == c.version:
-	case c.loaded && version > c.version:
-		err = u.applyChanges(ctx, rest)
-	default: // After a restore or a failover, the version can go back.
+	case !c.loaded || !version.Follows:
+		c.loaded = false
+		u.Store.LabelCopy(nil)
 		err = u.reload(ctx, rest)
+	case version.Number != c.version:
+		err = u.applyChanges(ctx, rest)
 	}
-	if err == nil {
-		c.loaded, c.version, c.settled = true, version, !hasResets
+	if err != nil {
+		return err
 	}
-	return err
+	c.loaded, c.version = true, version.Number
+	c.settled.Store(version.Clean)
+	if !c.lacksBlocks {
+		u.Store.LabelCopy(&store.CopyLabel{Version: c.version, Complete: !c.partial})
+	}
+	return nil
 }
 
 func (u *Upkeep) applyChanges(ctx context.Context, rest func(time.Duration)) error {
-	changes, all, err := u.Store.ReadChanges(ctx, u.Policies, u.copy.version)
+	changes, all, err := u.Store.ReadChanges(ctx, u.copy.version)
 	if err != nil {
 		return err
 	}
 	if all {
-		// A partial copy takes only zeros. It still follows those that it has.
+		// A partial copy takes only those that come first. It still follows those that it has.
 		for i := range changes {
 			c := &changes[i]
-			c.Deleted = c.Deleted || u.copy.partial && c.Limit > 0 && !u.Overrides.Has(c.OverrideID)
+			c.Deleted = c.Deleted || u.copy.partial && c.Limit > 0 && c.Plan == "" && !u.Overrides.Has(c.OverrideID)
 		}
 		// Reloading drops the expired overrides from a copy that has outgrown its bound, and
 		// fills the room that deletions have made in a partial one.
@@ -76,13 +90,13 @@ func (u *Upkeep) applyChanges(ctx context.Context, rest func(time.Duration)) err
 
 func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
 	var fresh memory.Overrides
-	size := 0
-	for _, zeros := range []bool{true, false} {
+	size, lacksBlocks := 0, false
+	for _, part := range []store.Part{store.Blocks, store.First, store.Rest} {
 		for after, more := int64(0), true; more && size < maxOverrides; {
 			began := time.Now()
 			var page []core.Override
 			var err error
-			if page, after, err = u.Store.ReadOverrides(ctx, u.Policies, zeros, after); err != nil {
+			if page, after, err = u.Store.ReadOverrides(ctx, part, after); err != nil {
 				return err
 			}
 			size = fresh.Apply(page[:min(len(page), maxOverrides-size)]...)
@@ -93,8 +107,9 @@ func (u *Upkeep) reload(ctx context.Context, rest func(time.Duration)) error {
 				return err
 			}
 		}
+		lacksBlocks = lacksBlocks || part == store.Blocks && size >= maxOverrides
 	}
 	u.Overrides.Replace(&fresh)
-	u.copy.partial = size >= maxOverrides
+	u.copy.partial, u.copy.lacksBlocks = size >= maxOverrides, lacksBlocks
 	return nil
 }

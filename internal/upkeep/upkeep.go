@@ -38,9 +38,8 @@ type Config struct {
 	Denials  *denials.Log
 	Backlog  *backlog.Backlog
 
-	// Overrides is kept as a copy of the overrides of the named Policies.
+	// Overrides is kept as a copy of the blocks, and of the overrides of the store's policies.
 	Overrides *memory.Overrides
-	Policies  []string
 
 	SweepInterval time.Duration // negative for no sweeping
 }
@@ -154,10 +153,10 @@ func (u *Upkeep) keepInSync(ctx context.Context, ticked <-chan struct{}) {
 // sync declares the policies if that is due, and brings the copy up to date if it may be behind.
 func (u *Upkeep) sync(ctx context.Context, changed bool, rest func(time.Duration)) {
 	declare := u.Clock.Now() >= u.declareAt
-	if u.Store.Failing() || !declare && !changed && u.copy.settled {
+	if u.Store.Failing() || !declare && !changed && u.copy.settled.Load() {
 		return
 	}
-	err := u.refresh(ctx, rest)
+	err := u.Refresh(ctx, rest)
 	if declare {
 		if failed := u.declare(ctx); err == nil {
 			err = failed
