@@ -19,5 +19,5 @@ func (c Config) prefetches() bool {
 }
 
 func (l *Limiter) prefetchConfig(b *postgres) prefetch.Config {
-	return prefetch.Config{Clock: l.clock, Timeout: l.config.Timeout, Send: b.ask}
+	return prefetch.Config{Clock: l.clock, Timeout: l.config.Timeout, Send: b.ask, MayBeBlocked: b.store.MayBeBlocked}
 }

@@ -15,6 +15,9 @@ func (l *Limiter) AwaitLeases() {
 	}
 }
 
+// StopUpkeep leaves the copy of the overrides and blocks as it is.
+func (l *Limiter) StopUpkeep() { l.postgres().upkeep.Stop() }
+
 // WatchLeases makes a new limiter call watch between the database's answer and its arrival,
 // whenever it fetches or gives back a lease. Its callers must not use context.Background.
 func (l *Limiter) WatchLeases(watch func(fetch bool)) {

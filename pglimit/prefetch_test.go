@@ -18,7 +18,7 @@ const leaseTime = 500 * time.Millisecond
 var (
 	large   = prefetched(perMinute(million))
 	shared  = pglimit.Policy{Name: "shared", Limit: million, Window: time.Minute, Per: pglimit.PerWorkspace, Prefetch: true}
-	busyKey = pglimit.Request{Key: "k", Workspace: "w"}
+	busyKey = pglimit.Request{Key: "k", Workspace: "w", Plan: "pro"}
 )
 
 func under(policies ...string) pglimit.Request {
@@ -151,6 +151,12 @@ func TestPrefetchFollowsEditsWithinASecond(t *testing.T) {
 			"SELECT pglimit.set_limit(workspace => 'w', policy => 'default', max_requests => 0)",
 			func(d pglimit.Decision) bool { return !d.Allowed && d.Limit == 0 },
 		},
+		"a plan's limit": {
+			"SELECT pglimit.set_limit(plan => 'pro', policy => 'default', max_requests => 10)",
+			func(d pglimit.Decision) bool { return !d.Allowed && d.Limit == 10 },
+		},
+		"a key's block":       {"SELECT pglimit.block('k')", func(d pglimit.Decision) bool { return d.Blocked }},
+		"a workspace's block": {"SELECT pglimit.block(workspace => 'w')", func(d pglimit.Decision) bool { return d.Blocked }},
 		"a suspension": {
 			"UPDATE pglimit.policies SET suspended = true",
 			func(d pglimit.Decision) bool { return d.Allowed && d.Policy == "" },
@@ -183,14 +189,50 @@ func TestPrefetchServesOnlyTheSameTerms(t *testing.T) {
 	f := newFleet(t)
 	m := f.join(large)
 	f.db.Exec(t, "SELECT pglimit.set_limit(workspace => 'small', policy => 'default', max_requests => 10)")
+	f.db.Exec(t, "SELECT pglimit.set_limit(plan => 'free', policy => 'default', max_requests => 10)")
 	m.warm(busyKey)
 	for _, r := range []pglimit.Request{
-		{Key: "k", Workspace: "small"},
-		{Key: "k", Workspace: "w", Limits: map[string]int{pglimit.DefaultPolicy: 10}},
+		{Key: "k", Workspace: "small", Plan: "pro"},
+		{Key: "k", Workspace: "w", Plan: "free"},
+		{Key: "k", Workspace: "w", Plan: "pro", Limits: map[string]int{pglimit.DefaultPolicy: 10}},
 	} {
 		if d := m.ask(r); d.Allowed || d.Limit != 10 {
 			t.Errorf("Allow(%+v) = %+v, want a denial under a limit of 10", r, d)
 		}
+	}
+}
+
+func TestPrefetchKeepsABlockedKeyFromItsWorkspacesLease(t *testing.T) {
+	for name, copyIsStuck := range map[string]bool{"by the copy": false, "while the copy cannot be refreshed": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := newFleet(t)
+			m := f.join(shared, perMinute(million))
+			colleague := under(shared.Name)
+			colleague.Key = "colleague"
+			n := m.warm(colleague)
+			if copyIsStuck {
+				m.StopUpkeep()
+			}
+
+			f.db.Exec(t, "SELECT pglimit.block('k')")
+			f.advance(leaseTime)
+			if copyIsStuck {
+				m.admit(50, colleague)
+				n += 50
+			} else {
+				testdb.Require(t, m.RefreshCopy(t.Context()))
+				n += m.warm(colleague)
+			}
+			if f.counted("w", shared.Name) == n {
+				t.Fatal("the workspace has no lease")
+			}
+			for _, r := range []pglimit.Request{under(shared.Name), under(shared.Name, pglimit.DefaultPolicy)} {
+				equal(t, "the blocked key's decision", m.ask(r), pglimit.Decision{Blocked: true})
+			}
+			f.advance(leaseTime)
+			equal(t, "the workspace's count", f.counted("w", shared.Name), n)
+		})
 	}
 }
 

@@ -42,7 +42,7 @@ func (c *counter) call(op core.Op, t terms, cost int64, receipt *core.Receipt, d
 	}
 	r := &j.Request
 	*r = core.Request{
-		Op: op, Workspace: t.workspace,
+		Op: op, Workspace: t.workspace, Plan: t.plan,
 		Items: append(r.Items[:0], core.Item{Counter: c.Counter, PlanLimit: t.planLimit, Cost: cost}), Receipts: r.Receipts[:0],
 	}
 	if c.Policy.Per == core.PerKey {

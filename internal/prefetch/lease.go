@@ -32,14 +32,16 @@ func servedFor(p *core.Policy) time.Duration { return p.LeaseFor - p.LeaseFor/10
 
 // terms are all that the limit in force depends on, apart from the counter itself.
 type terms struct {
-	workspace string
-	planLimit int64
+	workspace, plan string
+	planLimit       int64
 }
 
-func termsOf(r *core.Request, it *core.Item) terms { return terms{r.Workspace, it.PlanLimit} }
+func termsOf(r *core.Request, it *core.Item) terms { return terms{r.Workspace, r.Plan, it.PlanLimit} }
 
 // clone returns terms that hold on to no larger string of the caller's.
-func (t terms) clone() terms { return terms{strings.Clone(t.workspace), t.planLimit} }
+func (t terms) clone() terms {
+	return terms{strings.Clone(t.workspace), strings.Clone(t.plan), t.planLimit}
+}
 
 // A lease is an amount that the database has counted, for requests under the same terms.
 type lease struct {

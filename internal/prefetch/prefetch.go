@@ -24,10 +24,13 @@ type Config struct {
 
 	// Send asks the database. It sets the job's outcome, unless it returns ctx's error.
 	Send func(ctx context.Context, j *batch.Job) error
+
+	// MayBeBlocked is false only if the caller had no block when the database last answered.
+	MayBeBlocked func(*core.Request) bool
 }
 
 // A Prefetcher holds one instance's leases. It is safe for concurrent use, and a request
-// that its leases serve takes no lock.
+// that its leases serve waits for no other.
 type Prefetcher struct {
 	config Config
 
@@ -101,10 +104,10 @@ func (p *Prefetcher) Do(ctx context.Context, j *batch.Job) error {
 	if leased > 0 {
 		complete(j, claims)
 	}
-	if !j.Outcome.Admitted {
+	if !j.Outcome.Admitted && !j.Outcome.Blocked {
 		return p.retryWithoutLeases(ctx, j, claims)
 	}
-	if r.Op == core.Allow {
+	if j.Outcome.Admitted && r.Op == core.Allow {
 		p.learn(j, claims)
 	}
 	return nil
@@ -112,12 +115,13 @@ func (p *Prefetcher) Do(ctx context.Context, j *batch.Job) error {
 
 // claim takes each item's cost from a lease where it can, and returns for how many it could.
 func (p *Prefetcher) claim(r *core.Request, now core.Instant, claims []claim) (_ []claim, leased int) {
+	mayTake := r.Op == core.Allow && !p.mayMissBlock(r)
 	for i := range r.Items {
 		it := &r.Items[i]
 		found := claim{counter: p.find(it)}
 		if c := found.counter; c != nil {
 			found.ended = c.ended.Load()
-			if r.Op == core.Allow {
+			if mayTake {
 				found.lease = c.take(termsOf(r, it), it.Cost, now)
 			}
 		}
@@ -126,6 +130,13 @@ func (p *Prefetcher) claim(r *core.Request, now core.Instant, claims []claim) (_
 		}
 	}
 	return claims, leased
+}
+
+// mayMissBlock reports whether leases could admit a blocked key. A blocked key gets no lease of
+// its own and a blocked workspace none at all, but all keys share their workspace's.
+func (p *Prefetcher) mayMissBlock(r *core.Request) bool {
+	return r.Key != "" && !slices.ContainsFunc(r.Items, func(it core.Item) bool { return it.Policy.Per == core.PerKey }) &&
+		p.config.MayBeBlocked(r)
 }
 
 func putBack(r *core.Request, claims []claim) {
@@ -159,6 +170,10 @@ func (p *Prefetcher) askForRest(ctx context.Context, j *batch.Job, claims []clai
 // complete adds the leased items to the outcome of the others.
 func complete(j *batch.Job, claims []claim) {
 	o := &j.Outcome
+	if o.Blocked {
+		o.Block(&j.Request, o.At)
+		return
+	}
 	for i, c := range claims {
 		if c.lease != nil {
 			o.Results = slices.Insert(o.Results, i, core.Result{})

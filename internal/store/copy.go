@@ -36,6 +36,19 @@ func (s *Store) DropWrongCopy() bool {
 	return true
 }
 
+// currentLabel returns nil unless the copy is as new as the last reply, and not known to be wrong.
+func (s *Store) currentLabel() *CopyLabel {
+	if label := s.label.Load(); label != nil && label.Version == s.version.Load() && !s.copyIsWrong.Load() {
+		return label
+	}
+	return nil
+}
+
+// MayBeBlocked is false if the copy shows that the caller had no block at the last reply.
+func (s *Store) MayBeBlocked(r *core.Request) bool {
+	return s.currentLabel() == nil || s.config.Overrides.Blocked(r, s.Now())
+}
+
 // A copyView is what one batch may take from the copy.
 type copyView struct {
 	overrides *memory.Overrides
@@ -47,10 +60,9 @@ type copyView struct {
 
 // renew begins a batch.
 func (v *copyView) renew(s *Store) {
-	v.label, v.version, v.now = s.label.Load(), pgtype.Int8{}, s.Now()
+	v.label, v.version, v.now = s.currentLabel(), pgtype.Int8{}, s.Now()
 	switch {
-	case v.label == nil || v.label.Version != s.version.Load() || s.copyIsWrong.Load():
-		v.label = nil
+	case v.label == nil:
 	case time.Since(v.audited) > s.config.Scale(auditEvery):
 		v.audited = time.Now()
 	default:
