@@ -77,9 +77,10 @@ func TestPrefilledRollingCountersUseAllTheirSlots(t *testing.T) {
 	}
 }
 
-func TestRequestsHaveAWorkspaceAndMeetOverrides(t *testing.T) {
+func TestRequestsHaveAWorkspaceAndMeetOverridesAndPlans(t *testing.T) {
 	b := startTestBench(t)
 	load := usualTrial(256, evenKeys).under(fixedWindow, workspaceWindow)
+	load.plan, load.overrides = paidPlan, 1000
 	_, err := b.withInstances(t.Context(), library, load, func(in []instance) (sample, error) {
 		return nil, eachKey(t.Context(), in[0], load.keys.size)
 	})
@@ -92,12 +93,16 @@ func TestRequestsHaveAWorkspaceAndMeetOverrides(t *testing.T) {
 		FROM pglimit.usage u LEFT JOIN pglimit.overrides o ON o.id = u.override_id
 		WHERE u.used = CASE WHEN u.key IS NULL THEN 11 ELSE 2 END GROUP BY 1) AS kinds (kind, n)`).Scan(&got)
 	want := map[string]int{
-		"default, policy": 8500, "default, key override": 400, "default, key override, temporary": 100,
+		"default, plan override": 8500, "default, key override": 400, "default, key override, temporary": 100,
 		"default, workspace override": 800, "default, workspace override, temporary": 200,
 		"workspace, policy": 900, "workspace, workspace override": 80, "workspace, workspace override, temporary": 20,
 	}
 	if err != nil || !maps.Equal(got, want) {
 		t.Errorf("the limits come from %v, with the error %v, want %v", got, err, want)
+	}
+	var overrides int
+	if err := b.db.pool.QueryRow(t.Context(), "SELECT count(*) FROM pglimit.overrides").Scan(&overrides); err != nil || overrides != load.overrides {
+		t.Errorf("there are %d overrides, with the error %v, want %d", overrides, err, load.overrides)
 	}
 }
 

@@ -41,6 +41,7 @@ type spec struct {
 	distant  bool     // the round trip is long
 
 	// pglimit's own.
+	plan   string
 	linger time.Duration
 	decide decideFunc // Allow unless set
 }
@@ -112,7 +113,7 @@ func openPglimit(ctx context.Context, db *database, s spec) (instance, error) {
 		pglimit: lim,
 		close:   func() { lim.Close(); pool.Close() },
 		allow: func(ctx context.Context, who subject) (bool, error) {
-			d, err := decide(lim, ctx, pglimit.Request{Key: who.key, Workspace: who.workspace, Policies: names})
+			d, err := decide(lim, ctx, pglimit.Request{Key: who.key, Workspace: who.workspace, Plan: s.plan, Policies: names})
 			if d.Degraded {
 				return false, errDegraded
 			}

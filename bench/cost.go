@@ -23,7 +23,7 @@ func (b *bench) costRound(ctx context.Context, contender string, t trial) (sampl
 
 func (b *bench) lingering(t trial) entrant {
 	t.linger = b.linger
-	return enter(fmt.Sprintf("pglimit, `Linger` %s", formatSeconds(b.linger.Seconds())), library, b.costRound, t)
+	return enter(fmt.Sprintf("pglimit, `Linger` %g ms", b.linger.Seconds()*1e3), library, b.costRound, t)
 }
 
 func (b *bench) unlogged(t trial) entrant {

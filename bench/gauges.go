@@ -38,8 +38,7 @@ func (db *database) cpuGauge() gauge {
 			return 0, err
 		}
 		for _, pid := range pids {
-			//nolint:gosec // The path's only variable part is an integer.
-			if stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/schedstat", pid)); err == nil {
+			if stat, err := fs.ReadFile(os.DirFS("/proc"), fmt.Sprintf("%d/schedstat", pid)); err == nil {
 				var nanoseconds float64
 				if _, err := fmt.Sscan(string(stat), &nanoseconds); err != nil {
 					return 0, err

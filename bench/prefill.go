@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/pglimit/pglimit/pglimit"
 )
 
@@ -49,6 +51,17 @@ FROM pglimit.policies p, LATERAL (
 ) AS s (key, workspace, n)
 WHERE p.name = ANY ($1)`
 
+const paidPlan = "pro"
+
+const plansSQL = `
+INSERT INTO pglimit.overrides (plan, policy, max_requests)
+SELECT plan, $1, $2 FROM unnest(ARRAY['free', '` + paidPlan + `', 'enterprise']) AS plan`
+
+// idleOverridesSQL brings the overrides up to $3, with keys that send nothing.
+const idleOverridesSQL = `
+INSERT INTO pglimit.overrides (key, policy, max_requests)
+SELECT ` + keySQL + ` || '_idle', $1, $2 FROM generate_series((SELECT count(*) + 1 FROM pglimit.overrides), $3) AS i`
+
 // prefill gives each of the trial's keys or workspaces a live counter under each policy,
 // and some of them an override.
 func (db *database) prefill(ctx context.Context, t trial) error {
@@ -73,10 +86,29 @@ func (db *database) prefill(ctx context.Context, t trial) error {
 	if err := db.exec(ctx, prefillPeriodsSQL); err != nil {
 		return fmt.Errorf("prefill the quotas' periods: %w", err)
 	}
-	if err := db.exec(ctx, overridesSQL, t.policyNames(), max(t.keys.size, usualKeys), workspaces); err != nil {
+	if err := db.prefillOverrides(ctx, t); err != nil {
 		return fmt.Errorf("prefill the overrides: %w", err)
 	}
 	return db.exec(ctx, "VACUUM ANALYZE pglimit.counters, pglimit.quota_periods, pglimit.overrides")
+}
+
+func (db *database) prefillOverrides(ctx context.Context, t trial) error {
+	err := db.exec(ctx, overridesSQL, t.policyNames(), max(t.keys.size, usualKeys), workspaces)
+	if err != nil || t.overrides == 0 {
+		return err
+	}
+	p := t.policies[0]
+	if err := db.exec(ctx, plansSQL, p.Name, p.Limit); err != nil {
+		return err
+	}
+	return pgx.BeginFunc(ctx, db.pool, func(tx pgx.Tx) error {
+		// This skips the triggers that check each row and write its history, which would take minutes.
+		if _, err := tx.Exec(ctx, "SET LOCAL session_replication_role = replica"); err != nil {
+			return err
+		}
+		_, err := tx.Exec(ctx, idleOverridesSQL, p.Name, p.Limit, t.overrides)
+		return err
+	})
 }
 
 func (t trial) workspaces() int { return min(t.keys.size, workspaces) }

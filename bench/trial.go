@@ -28,6 +28,7 @@ type trial struct {
 	instances int  // the callers are split among so many
 	denied    bool // the key has run out, and every answer must be a denial
 	unlogged  bool // pglimit's counters write no WAL
+	overrides int  // if set, the database holds so many, with those of some plans
 	gauges    []gauge
 
 	// filled already holds the counters. Unless it is set, each round gets new ones.
@@ -114,6 +115,9 @@ func (b *bench) measure(ctx context.Context, t trial, instances []instance) (sam
 		return err
 	}
 	w := window{b.warmup, b.duration, t.gauges}
+	if t.policies[0].Prefetch && instances[0].pglimit != nil {
+		w.warmup *= prefetchWarmups
+	}
 	if t.perSecond > 0 {
 		w.duration *= 2 // A steady load has few requests in a second.
 		return w.openLoop(ctx, t.perSecond, call)
