@@ -25,7 +25,7 @@ const (
 )
 
 const unloggedRelations = `SELECT coalesce(string_agg(relname, ' '), '') FROM pg_class
-	WHERE relnamespace = 'pglimit'::regnamespace AND relkind IN ('r', 'S') AND relpersistence = 'u'`
+	WHERE relnamespace = 'pglimit'::regnamespace AND relkind IN ('r', 'S') AND relpersistence = 'u' AND relname <> 'pending_denials'`
 
 // followRunbook runs a section's SQL as the schema's owner.
 func followRunbook(t *testing.T, db *testdb.DB, heading string) error {

@@ -399,6 +399,17 @@ CREATE TABLE pglimit.declarations (
 COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
 COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
 
+CREATE UNLOGGED TABLE pglimit.pending_denials (
+    minute       timestamptz      NOT NULL,
+    key          text COLLATE "C" NOT NULL,
+    workspace    text COLLATE "C" NOT NULL,
+    policy       text COLLATE "C" NOT NULL,
+    app          text COLLATE "C" NOT NULL,
+    shadow       boolean          NOT NULL,
+    max_requests bigint
+) WITH (vacuum_truncate = off);
+COMMENT ON TABLE pglimit.pending_denials IS 'Always empty. Its trigger logs the denials of pglimit.allow when their transaction commits.';
+
 -- Overrides, blocks and their history.
 ALTER TABLE pglimit.overrides
     ALTER COLUMN max_requests TYPE bigint,
@@ -829,7 +840,8 @@ BEGIN
           WHERE xmin IS NOT NULL AND age(xmin) > 1000
           ORDER BY age(xmin) DESC LIMIT 1) AS oldest;
 
-    IF v_horizon <> (SELECT last_value FROM pglimit.horizon) THEN
+    -- pglimit.peek may run in a transaction that cannot write.
+    IF v_horizon <> (SELECT last_value FROM pglimit.horizon) AND current_setting('transaction_read_only') = 'off' THEN
         PERFORM setval('pglimit.horizon', v_horizon);
     END IF;
     RETURN v_horizon;
@@ -5092,6 +5104,437 @@ COMMENT ON FUNCTION pglimit.load_overrides IS 'Sets an override for each row of 
 $file$; END $migration$;
 -- +goose StatementEnd
 
+-- allow_input.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- How pglimit.allow and pglimit.peek read their arguments. Programs send these, not people,
+-- so the rules are the Go limiter's: nothing is trimmed, and letter case matters.
+
+-- A key, workspace, plan or app as the limiter stores it, or NULL if it is empty.
+CREATE FUNCTION pglimit.counted_name(p_name text) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN octet_length(p_name) > 256
+              OR p_name COLLATE "C" ~ ('[' || pglimit.invisible_characters() || ']|^[' || pglimit.blank_characters()
+                                       || ']|[' || pglimit.blank_characters() || ']$')
+            THEN encode(sha256(convert_to(p_name, 'UTF8')), 'hex') ELSE nullif(p_name, '') END;
+
+-- Returns the declared policy of that name, unless SQL cannot use it.
+CREATE FUNCTION pglimit.usable_policy(p_name text) RETURNS pglimit.policies
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    p pglimit.policies;
+BEGIN
+    SELECT * INTO p FROM pglimit.policies WHERE name = p_name;
+    IF NOT FOUND THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('there is no policy %s', coalesce(to_json(left(p_name, 200))::text, 'NULL')),
+            HINT    = coalesce('Name some of these as policies: ' || (SELECT string_agg(name, ', ' ORDER BY name) FROM pglimit.policies) || '.',
+                               'No policy is declared yet. The Go application declares its own when it starts.');
+    ELSIF p.algorithm = 'concurrent' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('policy "%s" limits work in progress, and nothing in SQL could renew or free its place', p.name),
+            HINT    = 'Use Reserve in Go for that policy.';
+    END IF;
+    RETURN p;
+END $$;
+
+-- The policy's window, or the span that stands for a quota's period.
+CREATE FUNCTION pglimit.span_seconds(p pglimit.policies) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(p.window_seconds, 86400 * CASE p.period WHEN 'day' THEN 1 WHEN 'week' THEN 7 WHEN 'month' THEN 30 END);
+
+-- The opposite of parse_meter.
+CREATE FUNCTION pglimit.meter_of(p_policy text, p_per text, p_algorithm text, p_seconds bigint, p_app text) RETURNS text
+LANGUAGE sql STABLE
+RETURN p_policy || '/' || p_per || '/' || p_algorithm || '/' || p_seconds::text || '/' || coalesce(p_app, '');
+
+-- Checks costs or limits: an object that gives whole numbers for policies, and only for p_names unless that is NULL.
+CREATE FUNCTION pglimit.check_amounts(p_argument text, p_amounts jsonb, p_names text[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_name   text;
+    v_amount jsonb;
+    v_hint   text := format('Pass whole numbers by policy, as in %s => ''{"tokens": 100}''.', p_argument);
+BEGIN
+    IF jsonb_typeof(p_amounts) <> 'object' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s is a JSON %s, must be an object', p_argument, jsonb_typeof(p_amounts)), HINT = v_hint;
+    END IF;
+    FOR v_name, v_amount IN SELECT * FROM jsonb_each(p_amounts) LOOP
+        IF v_name <> ALL (p_names) AND p_names IS NOT NULL THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('%s names the policy %s, which is not among policies', p_argument, to_json(left(v_name, 200))),
+                HINT    = 'Name it in policies too, and spell it the same in both.';
+        ELSIF (CASE jsonb_typeof(v_amount) WHEN 'number'
+               THEN v_amount::numeric % 1 = 0 AND v_amount::numeric BETWEEN 0 AND pglimit.highest_limit() END) IS NOT TRUE THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('%s has %s for %s, must be a whole number from 0 to %s',
+                                 p_argument, left(v_amount::text, 80), to_json(left(v_name, 200)), pglimit.highest_limit()),
+                HINT    = v_hint;
+        END IF;
+    END LOOP;
+END $$;
+
+-- Checks a quota's zone and anchor, and returns the zone, or NULL for UTC. PostgreSQL would read CET
+-- as having no summer time, and any name that ends in a number as an offset, so those are refused.
+CREATE FUNCTION pglimit.read_calendar(p_zone text, p_anchor timestamptz) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_zone text COLLATE "C" := btrim(p_zone);
+BEGIN
+    IF p_anchor < '1971-01-01 00:00Z' OR p_anchor >= '2200-01-01 00:00Z' THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('anchor is %s, must be from 1971 to 2199', p_anchor),
+            HINT    = 'Pass the start of the subscription, or NULL for calendar periods.';
+    ELSIF v_zone IS NULL OR upper(v_zone) IN ('', 'UTC', 'GMT') THEN
+        RETURN NULL;
+    ELSIF v_zone !~* '^([a-z_]{2,20}(/[a-z_-]{1,30}){1,2}|Etc/GMT[+-]?(1[0-4]|[0-9]))$' OR NOT pglimit.is_zone(v_zone) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('zone is %s, must be UTC or an IANA name that this server knows', to_json(left(p_zone, 80))),
+            HINT    = 'Write it like Europe/Berlin.';
+    END IF;
+    RETURN v_zone;
+END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- allow_denials.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The denial log of pglimit.allow.
+--
+-- A row of the log is shared with other callers and with the Go instances, so a transaction
+-- must not hold it while it stays open. A denial therefore only passes through the table
+-- pending_denials, whose deferred trigger adds it to the log when the transaction commits.
+
+CREATE FUNCTION pglimit.minute_of(p_at timestamptz) RETURNS timestamptz
+LANGUAGE sql IMMUTABLE
+RETURN date_bin('1 minute', p_at, timestamptz 'epoch');
+
+CREATE FUNCTION pglimit.log_at_commit(
+    p_at timestamptz, p_key text, p_workspace text, p_policy text, p_app text, p_shadow boolean, p_limit bigint)
+RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_row tid;
+BEGIN
+    INSERT INTO pglimit.pending_denials (minute, key, workspace, policy, app, shadow, max_requests)
+    VALUES (pglimit.minute_of(p_at), coalesce(p_key, ''), coalesce(p_workspace, ''), p_policy, coalesce(p_app, ''), p_shadow, p_limit)
+    RETURNING ctid INTO v_row;
+    -- The trigger fires for a deleted row too.
+    DELETE FROM pglimit.pending_denials WHERE ctid = v_row;
+END $$;
+
+-- Once a minute has 1,000 rows, further keys are counted together, as each instance does
+-- with its own. A denial whose row stays locked is not logged, rather than fail the commit.
+CREATE FUNCTION pglimit.log_pending_denial() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off
+SET lock_timeout = '100ms' AS $$
+BEGIN
+    UPDATE pglimit.denials d SET denied = d.denied + 1, max_requests = NEW.max_requests
+    WHERE d.key = NEW.key AND d.minute = NEW.minute
+      AND (d.policy, d.workspace, d.shadow, d.app) = (NEW.policy, NEW.workspace, NEW.shadow, NEW.app);
+    IF FOUND THEN
+        RETURN NULL;
+    ELSIF EXISTS (SELECT FROM pglimit.denials d WHERE d.minute = NEW.minute OFFSET 999) THEN
+        SELECT '(others)', '', '' INTO NEW.key, NEW.workspace, NEW.app;
+    END IF;
+    INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, app, shadow, max_requests, denied)
+    VALUES (NEW.minute, NEW.key, NEW.workspace, NEW.policy, NEW.app, NEW.shadow, NEW.max_requests, 1)
+    ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE
+    SET denied = d.denied + 1, max_requests = excluded.max_requests;
+    RETURN NULL;
+EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+    RETURN NULL;
+END $$;
+
+CREATE CONSTRAINT TRIGGER log AFTER INSERT ON pglimit.pending_denials DEFERRABLE INITIALLY DEFERRED
+FOR EACH ROW EXECUTE FUNCTION pglimit.log_pending_denial();
+$file$; END $migration$;
+-- +goose StatementEnd
+
+-- allow.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- Decisions for callers in any language. These functions do what the Go limiter does around
+-- decide_v2: they lay out one request from the declared policies, and sum up its reply.
+
+CREATE TYPE pglimit.decision AS (
+    allowed boolean, policy text, max_requests bigint, remaining bigint, resets_at timestamptz, retry_after bigint,
+    window_seconds bigint, never_fits boolean, blocked boolean, burst_remaining bigint, shadow_denied text);
+COMMENT ON TYPE pglimit.decision IS 'The answer of pglimit.allow or pglimit.peek. It describes the limit that binds.';
+
+-- What decide_v2 says of one policy. A shadow is also a policy that is suspended.
+CREATE TYPE pglimit.item_result AS (
+    decided_at timestamptz, shadow boolean, verdict text, max_requests bigint, remaining bigint, resets_at timestamptz, span_micros bigint);
+
+-- Decides one request, with names as they are stored, and returns a result for each policy.
+--
+-- The SET clauses end what begin_call sets, so the caller's transaction commits as it would have.
+-- The call takes no turn, which would be shared with other subjects until that transaction ends.
+CREATE FUNCTION pglimit.decide_one(
+    p_mode text, p_lock_timeout text, p_policies pglimit.policies[], p_costs bigint[], p_plan_limits bigint[],
+    p_key text, p_workspace text, p_app text, p_plan text, p_zone text, p_anchor timestamptz)
+RETURNS pglimit.item_result[]
+LANGUAGE plpgsql
+SET synchronous_commit = on
+SET lock_timeout = 0 AS $$
+DECLARE
+    n            integer := cardinality(p_policies);
+    p            pglimit.policies;
+    b            integer := n; -- the last meter: policy i has meter i, and the bursts' come after those
+    v_subjects   text[];
+    v_meters     text[];
+    v_spans      interval[];
+    v_names      text[];
+    v_per_key    boolean[];
+    v_limits     bigint[];
+    v_capacities bigint[];
+    v_algorithms text[];
+    v_lockouts   interval[];
+    v_shadow     boolean[];
+    v_factors    integer[];
+    v_burst_of   integer[];
+    v_counter_of integer[];
+    v_meter_of   integer[] := '{1}';
+    v_keys       text[];
+    v_results    pglimit.item_result[];
+BEGIN
+    FOR i IN 1 .. n LOOP
+        p := p_policies[i];
+        v_subjects[i]   := CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END;
+        v_meters[i]     := pglimit.meter_of(p.name, p.per, p.algorithm, pglimit.span_seconds(p), CASE WHEN p.per_app THEN p_app END);
+        v_spans[i]      := pglimit.span_seconds(p) * interval '1 second';
+        v_names[i]      := p.name;
+        v_per_key[i]    := p.per = 'key';
+        v_limits[i]     := p.max_requests;
+        v_capacities[i] := p.capacity;
+        v_algorithms[i] := p.algorithm;
+        v_lockouts[i]   := p.lockout_seconds * interval '1 second';
+        v_shadow[i]     := p.shadow;
+        v_factors[i]    := p.burst_factor;
+        IF p.burst_factor > 0 AND p_workspace IS NOT NULL THEN
+            b             := b + 1;
+            v_subjects[b] := p_workspace;
+            v_meters[b]   := pglimit.meter_of(p.name, 'burst', 'fixed', p.burst_seconds + p.window_seconds, CASE WHEN p.per_app THEN p_app END);
+            v_spans[b]    := (p.burst_seconds + p.window_seconds) * interval '1 second';
+            v_burst_of[i] := b;
+        END IF;
+    END LOOP;
+
+    -- Each meter has one counter. They go in the order in which every call locks them.
+    v_keys := v_subjects;
+    IF b > 1 THEN
+        SELECT array_agg(m), array_agg(v_subjects[m]) INTO v_meter_of, v_keys
+        FROM (SELECT m FROM generate_series(1, b) AS m ORDER BY m > n, v_subjects[m] COLLATE "C", v_meters[m] COLLATE "C") AS sorted;
+    END IF;
+    FOR i IN 1 .. n LOOP
+        v_counter_of[i] := array_position(v_meter_of, i);
+        v_burst_of[i]   := coalesce(array_position(v_meter_of, v_burst_of[i]), 0);
+    END LOOP;
+
+    SELECT array_agg(ROW(d.decided_at, v_shadow[d.item] OR (v_names[d.item] = ANY (d.suspended)) IS TRUE, d.verdict,
+                         d.max_count, d.remaining, d.resets_at, d.state[3])::pglimit.item_result ORDER BY d.item)
+    INTO v_results
+    FROM pglimit.decide_v2(
+        p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_mode => p_mode,
+        p_meters => v_meters, p_policies => v_names, p_per_key => v_per_key, p_spans => v_spans, p_limits => v_limits,
+        p_capacities => v_capacities, p_algorithms => v_algorithms, p_lockouts => v_lockouts, p_shadow => v_shadow,
+        p_burst_factors => v_factors, p_keys => v_keys, p_meter_of => v_meter_of, p_bursts => b - n,
+        p_counter_of => v_counter_of, p_burst_of => v_burst_of, p_workspaces => array_fill(p_workspace, ARRAY[n]),
+        p_plans => array_fill(p_plan, ARRAY[n]), p_plan_limits => p_plan_limits, p_costs => p_costs, p_holders => NULL,
+        p_zones => array_fill(p_zone, ARRAY[n]), p_anchors => array_fill(p_anchor, ARRAY[n]),
+        p_request_keys => ARRAY[p_key], p_ends => ARRAY[n]) AS d;
+    RETURN v_results;
+END $$;
+
+CREATE FUNCTION pglimit.is_admitted(p_results pglimit.item_result[]) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    r pglimit.item_result;
+BEGIN
+    FOREACH r IN ARRAY p_results LOOP
+        IF r.verdict = 'blocked' OR r.verdict IN ('over', 'never') AND NOT r.shadow THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    RETURN true;
+END $$;
+
+-- Of two limits, the one with the lower rank binds: it leaves an admitted caller
+-- less, or keeps a denied one out for longer. What can never fit waits longest.
+CREATE FUNCTION pglimit.binding_rank(r pglimit.item_result, p_admitted boolean) RETURNS bigint[]
+LANGUAGE sql STABLE
+RETURN CASE WHEN NOT p_admitted      THEN ARRAY[(r.verdict <> 'never')::integer::bigint]
+            WHEN r.verdict = 'burst' THEN ARRAY[0, r.remaining]
+            ELSE ARRAY[r.remaining, 0] END || -pglimit.micros(r.resets_at);
+
+-- Sums up the results, and logs their denials if p_log says so. p_names are the policies as the caller named them.
+CREATE FUNCTION pglimit.conclude(
+    p_results pglimit.item_result[], p_policies pglimit.policies[], p_names text[], p_log boolean, p_key text, p_workspace text, p_app text)
+RETURNS pglimit.decision
+LANGUAGE plpgsql AS $$
+DECLARE
+    d         pglimit.decision;
+    r         pglimit.item_result;
+    p         pglimit.policies;
+    v_binding integer;
+    v_denying integer[] := '{}';
+    i         integer;
+BEGIN
+    d := ROW(pglimit.is_admitted(p_results), NULL, NULL, NULL, NULL, 0, NULL, false, (p_results[1]).verdict = 'blocked', NULL, NULL);
+    FOR n IN 1 .. cardinality(p_results) LOOP
+        EXIT WHEN d.blocked;
+        r := p_results[n];
+        IF r.shadow THEN
+            IF r.verdict IN ('over', 'never') THEN
+                d.shadow_denied := coalesce(d.shadow_denied, p_names[n]);
+                v_denying       := v_denying || n;
+            END IF;
+        ELSIF (d.allowed OR r.verdict <> 'fits')
+              AND (v_binding IS NULL OR pglimit.binding_rank(r, d.allowed) < pglimit.binding_rank(p_results[v_binding], d.allowed)) THEN
+            v_binding := n;
+        END IF;
+    END LOOP;
+
+    IF v_binding IS NOT NULL THEN
+        r := p_results[v_binding];
+        d.policy         := p_names[v_binding];
+        d.max_requests   := r.max_requests;
+        d.remaining      := greatest(r.remaining, 0);
+        d.resets_at      := r.resets_at;
+        d.window_seconds := coalesce((p_policies[v_binding]).window_seconds, (r.span_micros + 999999) / 1000000);
+        IF NOT d.allowed THEN
+            d.never_fits  := r.verdict = 'never';
+            d.retry_after := (pglimit.micros(r.resets_at) - pglimit.micros(r.decided_at) + 999999) / 1000000;
+        ELSIF r.verdict = 'burst' THEN
+            d.burst_remaining := d.remaining;
+            d.remaining       := 0;
+        END IF;
+    END IF;
+
+    IF p_log AND (NOT d.allowed OR v_denying <> '{}') THEN
+        -- A block is logged under the first policy, with a limit of 0.
+        FOREACH i IN ARRAY CASE WHEN d.allowed THEN v_denying ELSE v_denying || coalesce(v_binding, 1) END LOOP
+            r := p_results[i];
+            p := p_policies[i];
+            PERFORM pglimit.log_at_commit(r.decided_at, p_key, p_workspace, p.name, CASE WHEN p.per_app THEN p_app END,
+                                          r.shadow AND NOT d.blocked, CASE WHEN d.blocked THEN 0 ELSE r.max_requests END);
+        END LOOP;
+    END IF;
+    RETURN d;
+END $$;
+
+-- Checks a request and answers it. It spends and logs only with p_spend.
+CREATE FUNCTION pglimit.answer(
+    p_spend boolean, p_key text, p_names text[], p_workspace text, p_app text, p_plan text, p_cost bigint,
+    p_costs jsonb, p_limits jsonb, p_zone text, p_anchor timestamptz, p_namespace text)
+RETURNS pglimit.decision
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_key       text := pglimit.counted_name(p_key);
+    v_workspace text := pglimit.counted_name(p_workspace);
+    v_app       text := pglimit.counted_name(p_app);
+    v_plan      text := pglimit.counted_name(p_plan);
+    v_timeout   text := coalesce(nullif(current_setting('lock_timeout'), '0'), '5s');
+    v_now       timestamptz := pglimit.clock();
+    v_zone      text;
+    v_name      text;
+    p           pglimit.policies;
+    v_names     text[] := '{}';
+    v_policies  pglimit.policies[];
+    v_costs     bigint[];
+    v_limits    bigint[];
+    v_results   pglimit.item_result[];
+BEGIN
+    -- An older snapshot would hide what others have spent. Trying again cannot help, so this is no serialization failure.
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RAISE invalid_transaction_state USING
+            MESSAGE = format('pglimit decides only at the isolation level read committed, not %s', current_setting('transaction_isolation')),
+            HINT    = 'Call it in a transaction of its own, started with BEGIN ISOLATION LEVEL READ COMMITTED.';
+    ELSIF p_spend AND current_setting('transaction_read_only') = 'on' THEN
+        RAISE read_only_sql_transaction USING
+            MESSAGE = 'pglimit.allow cannot spend in a read-only transaction',
+            HINT    = 'Call it on the primary, in a transaction that may write. pglimit.peek only reads.';
+    ELSIF p_cost < 0 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('cost is %s, must not be negative', p_cost),
+            HINT    = 'Leave it out for a cost of 1. To give a cost back, roll back the transaction that spent it.';
+    END IF;
+
+    FOREACH v_name IN ARRAY coalesce(nullif(p_names, '{}'), '{default}') LOOP
+        CONTINUE WHEN v_name = ANY (v_names);
+        p := pglimit.usable_policy(coalesce(nullif(p_namespace, '') || '.', '') || v_name);
+        IF (CASE p.per WHEN 'key' THEN v_key ELSE v_workspace END) IS NULL THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('%s is empty, and policy "%s" counts by it', p.per, p.name),
+                HINT    = CASE p.per WHEN 'key' THEN 'Pass the API key''s ID, never its secret, as the first argument.'
+                                     ELSE 'Pass the caller''s workspace, as in workspace => ''acme''.' END;
+        ELSIF p.algorithm = 'quota' THEN
+            v_zone := pglimit.read_calendar(p_zone, p_anchor);
+        END IF;
+        v_names    := v_names || v_name;
+        v_policies := v_policies || p;
+    END LOOP;
+
+    IF p_costs IS NOT NULL OR p_limits IS NOT NULL THEN
+        PERFORM pglimit.check_amounts('costs', p_costs, v_names), pglimit.check_amounts('limits', p_limits, NULL);
+    END IF;
+    FOR i IN 1 .. cardinality(v_names) LOOP
+        -- Any cost above every limit gets the same answer, and sums cannot overflow.
+        v_costs[i]  := least(coalesce((p_costs -> v_names[i])::bigint, p_cost, 1), pglimit.highest_limit() + 1);
+        v_limits[i] := (p_limits -> v_names[i])::bigint;
+    END LOOP;
+
+    -- A key that has just been denied will probably be again, and that takes no lock to find
+    -- out. So its flood does not stand in line for the counters that it shares with others.
+    IF NOT p_spend OR EXISTS (SELECT FROM pglimit.denials d
+                              WHERE d.key = coalesce(v_key, '') AND d.minute = pglimit.minute_of(v_now) AND NOT d.shadow) THEN
+        v_results := pglimit.decide_one('peek', v_timeout, v_policies, v_costs, v_limits, v_key, v_workspace, v_app, v_plan, v_zone, p_anchor);
+    END IF;
+    IF p_spend AND (v_results IS NULL OR pglimit.is_admitted(v_results)) THEN
+        v_results := pglimit.decide_one('wait', v_timeout, v_policies, v_costs, v_limits, v_key, v_workspace, v_app, v_plan, v_zone, p_anchor);
+    END IF;
+    RETURN pglimit.conclude(v_results, v_policies, v_names, p_spend, v_key, v_workspace, v_app);
+END $$;
+
+-- These return a set of one row, because SELECT (pglimit.allow(...)).* would call any other function once for each column.
+CREATE FUNCTION pglimit.allow(
+    key text DEFAULT NULL, policies text[] DEFAULT NULL, workspace text DEFAULT NULL, app text DEFAULT NULL, plan text DEFAULT NULL,
+    cost bigint DEFAULT 1, costs jsonb DEFAULT NULL, limits jsonb DEFAULT NULL,
+    zone text DEFAULT NULL, anchor timestamptz DEFAULT NULL, namespace text DEFAULT NULL)
+RETURNS SETOF pglimit.decision ROWS 1
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+BEGIN
+    RETURN NEXT pglimit.answer(true, key, policies, workspace, app, plan, cost, costs, limits, zone, anchor, namespace);
+END $$;
+COMMENT ON FUNCTION pglimit.allow IS 'Decides a request under the declared policies, and spends its cost if it is admitted, as part of the caller''s transaction.';
+
+CREATE FUNCTION pglimit.peek(
+    key text DEFAULT NULL, policies text[] DEFAULT NULL, workspace text DEFAULT NULL, app text DEFAULT NULL, plan text DEFAULT NULL,
+    cost bigint DEFAULT 1, costs jsonb DEFAULT NULL, limits jsonb DEFAULT NULL,
+    zone text DEFAULT NULL, anchor timestamptz DEFAULT NULL, namespace text DEFAULT NULL)
+RETURNS SETOF pglimit.decision ROWS 1
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off
+SET jit = off AS $$
+BEGIN
+    RETURN NEXT pglimit.answer(false, key, policies, workspace, app, plan, cost, costs, limits, zone, anchor, namespace);
+END $$;
+COMMENT ON FUNCTION pglimit.peek IS 'Answers as pglimit.allow would, but spends nothing, locks nothing and logs nothing.';
+$file$; END $migration$;
+-- +goose StatementEnd
+
 -- idle_edits.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
@@ -5284,7 +5727,7 @@ BEGIN
     EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', p_role);
 END $$;
 
--- The application's entry points are the functions with a version in their name.
+-- The application's entry points are allow, peek and the functions with a version in their name.
 CREATE FUNCTION pglimit.grant_app(role text) RETURNS void
 LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -5294,7 +5737,7 @@ BEGIN
     PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-        WHERE pronamespace = 'pglimit'::regnamespace AND proname ~ '_v[0-9]+$'), v_role);
+        WHERE pronamespace = 'pglimit'::regnamespace AND (proname ~ '_v[0-9]+$' OR proname IN ('allow', 'peek'))), v_role);
 END $$;
 COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Upgrades keep the grant.';
 
@@ -5534,6 +5977,25 @@ BEGIN
     DROP TRIGGER bound_idle_time ON pglimit.policies;
     DROP TRIGGER bound_idle_time ON pglimit.overrides;
     DROP FUNCTION pglimit.bound_idle_time;
+    DROP FUNCTION pglimit.peek;
+    DROP FUNCTION pglimit.allow;
+    DROP FUNCTION pglimit.answer;
+    DROP FUNCTION pglimit.conclude;
+    DROP FUNCTION pglimit.binding_rank;
+    DROP FUNCTION pglimit.is_admitted;
+    DROP FUNCTION pglimit.decide_one;
+    DROP TYPE pglimit.item_result;
+    DROP TYPE pglimit.decision;
+    DROP TRIGGER log ON pglimit.pending_denials;
+    DROP FUNCTION pglimit.log_pending_denial;
+    DROP FUNCTION pglimit.log_at_commit;
+    DROP FUNCTION pglimit.minute_of;
+    DROP FUNCTION pglimit.read_calendar;
+    DROP FUNCTION pglimit.check_amounts;
+    DROP FUNCTION pglimit.meter_of;
+    DROP FUNCTION pglimit.span_seconds;
+    DROP FUNCTION pglimit.usable_policy;
+    DROP FUNCTION pglimit.counted_name;
     DROP FUNCTION pglimit.load_overrides;
     DROP FUNCTION pglimit.warn_of_idle_rows;
     DROP FUNCTION pglimit.check_no_rival_rows;
@@ -5815,7 +6277,7 @@ BEGIN
         RAISE 'going down would lose %. Save them, remove them, and go down again', v_lost;
     END IF;
 END $$;
-DROP TABLE pglimit.blocks;
+DROP TABLE pglimit.blocks, pglimit.pending_denials;
 DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
 DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
 UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;

@@ -21,7 +21,7 @@ func TestRolesHaveOnlyTheirOwnPrivileges(t *testing.T) {
 	d.refuses("permission denied", `SELECT pglimit.grant_app(current_user)`)
 
 	d.shows("", tables, d.app.Name)
-	d.shows("", functions+" AND NOT (prosecdef AND proname ~ '_v[0-9]+$')", d.app.Name)
+	d.shows("allow peek", functions+" AND NOT (prosecdef AND proname ~ '_v[0-9]+$')", d.app.Name)
 	d.shows("", tables, "public")
 	d.shows("", functions, "public")
 	d.shows("f", `SELECT has_schema_privilege('public', 'pglimit', 'USAGE')`)

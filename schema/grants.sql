@@ -27,7 +27,7 @@ BEGIN
     EXECUTE format('GRANT USAGE ON SCHEMA pglimit TO %s', p_role);
 END $$;
 
--- The application's entry points are the functions with a version in their name.
+-- The application's entry points are allow, peek and the functions with a version in their name.
 CREATE FUNCTION pglimit.grant_app(role text) RETURNS void
 LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -37,7 +37,7 @@ BEGIN
     PERFORM pglimit.grant_schema(v_role);
     EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', (
         SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-        WHERE pronamespace = 'pglimit'::regnamespace AND proname ~ '_v[0-9]+$'), v_role);
+        WHERE pronamespace = 'pglimit'::regnamespace AND (proname ~ '_v[0-9]+$' OR proname IN ('allow', 'peek'))), v_role);
 END $$;
 COMMENT ON FUNCTION pglimit.grant_app IS 'Lets a role run the limiter and keep idempotency keys, with no access to any table. Upgrades keep the grant.';
 

@@ -25,7 +25,8 @@ BEGIN
           WHERE xmin IS NOT NULL AND age(xmin) > 1000
           ORDER BY age(xmin) DESC LIMIT 1) AS oldest;
 
-    IF v_horizon <> (SELECT last_value FROM pglimit.horizon) THEN
+    -- pglimit.peek may run in a transaction that cannot write.
+    IF v_horizon <> (SELECT last_value FROM pglimit.horizon) AND current_setting('transaction_read_only') = 'off' THEN
         PERFORM setval('pglimit.horizon', v_horizon);
     END IF;
     RETURN v_horizon;

@@ -17,7 +17,7 @@ BEGIN
         RAISE 'going down would lose %. Save them, remove them, and go down again', v_lost;
     END IF;
 END $$;
-DROP TABLE pglimit.blocks;
+DROP TABLE pglimit.blocks, pglimit.pending_denials;
 DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
 DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
 UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;

@@ -120,6 +120,17 @@ CREATE TABLE pglimit.declarations (
 COMMENT ON TABLE  pglimit.declarations            IS 'Each definition of a policy that instances have lately used. Read the table policies instead.';
 COMMENT ON COLUMN pglimit.declarations.started_at IS 'When the newest instance with this definition started.';
 
+CREATE UNLOGGED TABLE pglimit.pending_denials (
+    minute       timestamptz      NOT NULL,
+    key          text COLLATE "C" NOT NULL,
+    workspace    text COLLATE "C" NOT NULL,
+    policy       text COLLATE "C" NOT NULL,
+    app          text COLLATE "C" NOT NULL,
+    shadow       boolean          NOT NULL,
+    max_requests bigint
+) WITH (vacuum_truncate = off);
+COMMENT ON TABLE pglimit.pending_denials IS 'Always empty. Its trigger logs the denials of pglimit.allow when their transaction commits.';
+
 -- Overrides, blocks and their history.
 ALTER TABLE pglimit.overrides
     ALTER COLUMN max_requests TYPE bigint,
