@@ -65,7 +65,7 @@ BEGIN
     -- What needs no lock comes first, because a crowd waits for all that follows its turn.
     decided_at := v_call.began_at;
     IF version IS DISTINCT FROM p_copy_version THEN
-        p_max_requests := '{NULL}';
+        p_max_requests := ARRAY[NULL::bigint];
         FOR v_last IN
             SELECT d.last FROM (SELECT unnest(p_request_keys), unnest(p_ends)) AS d (key, last),
                                pglimit.block_in_force(d.key, p_workspaces[d.last], decided_at) AS block
