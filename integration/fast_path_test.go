@@ -62,7 +62,7 @@ func TestSeveralPoliciesTakeTheFastPath(t *testing.T) {
 	t.Parallel()
 	d := startPathDrill(t, core.Environment{})
 	d.db.Exec(t, `SELECT pglimit.set_limit(plan => 'pro', policy => 'b', max_requests => 200);
-		SELECT pglimit.raise_limit('k', 250, 'b', expires_at => '2099-01-01'); SELECT pglimit.block('another')`)
+		SELECT pglimit.raise_limit('k', 250, 'b', expires_at => '2099-01-01 00:00+00'); SELECT pglimit.block('another')`)
 	if got := d.awaitFastPath(mixedRequest("k")); !got.Allowed || got.Policy != "b" || got.Limit != 250 {
 		t.Errorf("got %+v, want it admitted under the raised limit", got)
 	}
