@@ -4579,7 +4579,8 @@ BEGIN
         v_cell := pglimit.trimmed(left(v_token, -1));
         IF v_cell ~ '^=?"(?:[^"]|"")*"$' THEN
             v_cell := pglimit.trimmed(replace(substr(left(ltrim(v_cell, '='), -1), 2), '""', '"'));
-        ELSIF v_cell LIKE '"%' THEN
+        ELSIF v_cell LIKE '"%' AND v_cell !~ format('^"[^"%s\n]*"[^%1$s\n]*$', p_delimiter) THEN
+            -- A cell may begin with a quoted word, but a quote that runs on would swallow other cells.
             RAISE bad_copy_file_format USING
                 MESSAGE = format('row %s: a quote is not closed at the end of the cell %s', row_number, to_json(left(v_cell, 80))),
                 HINT    = 'Save the file again from the spreadsheet, as CSV UTF-8.';
@@ -4937,6 +4938,7 @@ BEGIN
 
     v_rest := regexp_replace(v_rest, '^\.?(?:,? (?:at )?|T(?=\d))?', '', 'i');
     v_rest := regexp_replace(v_rest, '^(\d\d?)( ?[AP]M)', '\1:00\2', 'i');
+    v_rest := regexp_replace(v_rest, '^(\d\d?)\.(\d\d)(?![.\d])', '\1:\2');
     -- In a sheet, UTC+2 is east of Greenwich, as it is everywhere but in POSIX.
     v_rest := regexp_replace(v_rest, '(?:UTC|GMT) ?(?=[+-])', '', 'i');
     RETURN concat_ws(' ', coalesce(v_settled[1], v_days[1]), nullif(v_rest, ''));

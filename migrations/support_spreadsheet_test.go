@@ -47,6 +47,8 @@ func TestSheetsLoadAsSpreadsheetsSaveThem(t *testing.T) {
 
 	d.run(undoChange, d.run(lastChange))
 	d.shows("|acme|events|1||", listOverrides)
+	d.shows("1", loadSheet, "workspace\tpolicy\tmax_requests\treason\nacme\tevents\t2\t\"urgent\", says Ann")
+	d.shows(`|acme|events|2||"urgent", says Ann`, listOverrides)
 	d.shows("2030-04-05 16:00:00+00", `SELECT expires_at FROM pglimit.load_overrides($1, time_zone => 'Europe/Berlin')`,
 		"key;policy;max_requests;expires_at\nb;bulk;1;2030-04-05 18:00")
 }
@@ -163,7 +165,7 @@ func TestSheetDates(t *testing.T) {
 	} {
 		d.shows("2031-03-14 23:59:59+00", expiries, column("expires_at", cell), "", "")
 		d.said("lasts to the end of that day in UTC")
-		for _, hour := range []string{" 18:00", ", 6:00:00\u202fPM", " at 6pm", " 17:00 UTC", " 19:00 GMT+02:00"} {
+		for _, hour := range []string{" 18:00", ", 6:00:00\u202fPM", " at 6pm", " 18.00", " 17:00 UTC", " 19:00 GMT+02:00"} {
 			d.shows("2031-03-14 17:00:00+00", expiries, column("expires_at", cell+hour), "Europe/Berlin", "")
 		}
 	}

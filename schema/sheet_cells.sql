@@ -160,6 +160,7 @@ BEGIN
 
     v_rest := regexp_replace(v_rest, '^\.?(?:,? (?:at )?|T(?=\d))?', '', 'i');
     v_rest := regexp_replace(v_rest, '^(\d\d?)( ?[AP]M)', '\1:00\2', 'i');
+    v_rest := regexp_replace(v_rest, '^(\d\d?)\.(\d\d)(?![.\d])', '\1:\2');
     -- In a sheet, UTC+2 is east of Greenwich, as it is everywhere but in POSIX.
     v_rest := regexp_replace(v_rest, '(?:UTC|GMT) ?(?=[+-])', '', 'i');
     RETURN concat_ws(' ', coalesce(v_settled[1], v_days[1]), nullif(v_rest, ''));
