@@ -79,6 +79,7 @@ func TestBadSheetsLoadNothing(t *testing.T) {
 		{"Customer,Plan,max_requests\nacme,pro,1", `for each "Customer", or for everyone on its plan`},
 		{"key,Plan,policy,max_requests\na,pro,bulk,1\n,pro,bulk,2", `row 3: plan "pro" stands alone here, but beside a key or workspace in row 2`},
 		{"key,workspace,policy,max_requests\na,acme,bulk,1", `row 2: both key "a" and workspace "acme"`},
+		{"plan,policy,max_requests\npro,bulk,1\nfree,bulk,1\npro,bulk,2", `rows 2 and 4 both set policy "bulk" of plan "pro"`},
 		{"key,policy,max_requests,at_least\na,bulk,1,maybe", `row 2: at_least is "maybe"`},
 		{"a;bulk;1;\n" + start, "row 1: this looks like data, but the header is below it, in row 2"},
 		{"\u00ef\u00bb\u00bf" + start, "read in another encoding"},
@@ -205,4 +206,24 @@ func TestSheetWarnsOnceOfMistypedNames(t *testing.T) {
 	if want := []string{`these have no recent traffic: key "Key_1" (row 3), workspace "amce" (row 6)`}; !slices.Equal(d.notices, want) {
 		t.Errorf("the notices are %q, want %q", d.notices, want)
 	}
+}
+
+func TestSheetSetsPlansAndFloors(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	onPlan := func(key, plan string) int {
+		r := bulkRequest(key)
+		r.Plan = plan
+		return d.allow(r).Limit
+	}
+	onPlan("a", "pro")
+	onPlan("b", "pro")
+
+	d.shows("4", loadSheet, "Key;Plan;Policy;Max requests;At least\n;pro;bulk;100;\n;pr0;bulk;9;FALSE\na;;bulk;50;Yes\nb;;bulk;50;no")
+	d.said(`these have no recent traffic: plan "pr0" (row 3)`)
+	if got, want := []int{onPlan("c", "pro"), onPlan("a", "pro"), onPlan("a", ""), onPlan("b", "pro")}, []int{100, 100, 50, 50}; !slices.Equal(got, want) {
+		t.Errorf("the limits are %v, want %v", got, want)
+	}
+	d.run(undoChange, d.run(lastChange))
+	d.shows("", listOverrides)
 }

@@ -39,10 +39,8 @@ BEGIN
         PERFORM pglimit.check_sheet_name(coalesce(r.key, r.workspace, r.plan));
         v_expiry     := pglimit.sheet_expiry(pglimit.year_first(r.expires_at, p_order, v_orders), p_zone);
         v_whole_days := v_whole_days OR v_expiry.is_whole_day;
-        IF r.plan IS NOT NULL OR pglimit.sheet_flag(r.at_least) THEN
-            RAISE invalid_parameter_value USING MESSAGE = 'a sheet cannot set a plan''s limit or at_least';
-        END IF;
-        change := pglimit.put_override(r.key, r.workspace, r.policy, pglimit.sheet_number(r.max_requests, v_marks), v_expiry.expires_at, r.reason);
+        change       := pglimit.put_override(r.key, r.workspace, r.policy, pglimit.sheet_number(r.max_requests, v_marks),
+                                             v_expiry.expires_at, r.reason, r.plan, pglimit.sheet_flag(r.at_least));
         RETURN NEXT;
     END LOOP;
 
@@ -63,14 +61,14 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     v_twice record;
 BEGIN
-    SELECT c.key, c.workspace, c.policy, array_agg(p_rows[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
+    SELECT c.key, c.workspace, c.plan, c.policy, array_agg(p_rows[c.ordinality] ORDER BY c.ordinality) AS numbers INTO v_twice
     FROM unnest(p_changes) WITH ORDINALITY AS c
-    GROUP BY c.key, c.workspace, c.policy, c.expires_at IS NULL HAVING count(*) > 1
+    GROUP BY c.key, c.workspace, c.plan, c.policy, c.expires_at IS NULL HAVING count(*) > 1
     ORDER BY numbers LIMIT 1;
     IF FOUND THEN
         RAISE cardinality_violation USING
             MESSAGE = format('rows %s and %s both set policy "%s" of %s', v_twice.numbers[1], v_twice.numbers[2],
-                             v_twice.policy, pglimit.subject_in_words(v_twice.key, v_twice.workspace)),
+                             v_twice.policy, pglimit.override_subject_in_words(v_twice.key, v_twice.workspace, v_twice.plan)),
             HINT    = 'Keep one of them. Nothing was loaded.';
     END IF;
 END $$;
@@ -80,9 +78,9 @@ CREATE FUNCTION pglimit.warn_of_idle_rows(p_changes pglimit.limit_change[], p_ro
 LANGUAGE plpgsql AS $$
 DECLARE
     v_idle text[] := ARRAY(
-        SELECT format('%s (row %s)', pglimit.subject_in_words(c.key, c.workspace), min(p_rows[c.ordinality]))
+        SELECT format('%s (row %s)', pglimit.override_subject_in_words(c.key, c.workspace, c.plan), min(p_rows[c.ordinality]))
         FROM unnest(p_changes) WITH ORDINALITY AS c
-        GROUP BY c.key, c.workspace HAVING NOT pglimit.has_recent_traffic(c.key, c.workspace)
+        GROUP BY c.key, c.workspace, c.plan HAVING NOT pglimit.has_recent_traffic(c.key, c.workspace, c.plan)
         ORDER BY min(c.ordinality));
 BEGIN
     IF v_idle <> '{}' THEN
