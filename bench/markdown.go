@@ -24,7 +24,7 @@ func (s setup) markdown() string {
 - **Figures** are medians of %d interleaved rounds of %s, each after a warm-up of %s. The lowest and the highest round are in brackets.
 - **Callers** each wait for an answer before they ask again. Each has a connection, up to %d for the upsert (4 on one key) and %d for Redis (no cap at a long round trip).
 - **Keys** belong to 1,000 workspaces, and every request names its workspace. Zipf loads are over 10,000 keys. Every key already has its counter, and rolling counters have all 60 slots in use.
-- **Overrides** exist under each policy for one key in 20 and one workspace in 10, and a fifth of them are temporary. The peers have none to look up.
+- **Overrides** exist under each policy for 500 keys and 100 workspaces, and a fifth of them are temporary. The peers have none to look up.
 `, s.Date, s.machine(), s.Rounds, s.Duration, s.Warmup, s.UpsertConns, s.RedisConns)
 }
 

@@ -93,7 +93,7 @@ func (db *database) prefill(ctx context.Context, t trial) error {
 }
 
 func (db *database) prefillOverrides(ctx context.Context, t trial) error {
-	err := db.exec(ctx, overridesSQL, t.policyNames(), max(t.keys.size, usualKeys), workspaces)
+	err := db.exec(ctx, overridesSQL, t.policyNames(), usualKeys, workspaces)
 	if err != nil || t.overrides == 0 {
 		return err
 	}

@@ -36,7 +36,7 @@ var plansScenario = scenario{
 var keysScenario = scenario{
 	name:   "keys",
 	title:  "Many live keys",
-	note:   "Exact decisions, spread evenly over the keys. Each page has had its checkpoint image before the rounds.",
+	note:   "Exact decisions, spread evenly over the keys, with the same overrides for both. Each page has had its checkpoint image before the rounds.",
 	layout: layout{Metrics: rateAndLatency, Ratios: []ratio{{"÷ 10,000 keys", rate, []string{"10,000 keys"}}}},
 	races: func(b *bench) []race {
 		few := usualTrial(256, evenKeys).under(lastingWindow)
