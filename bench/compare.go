@@ -40,6 +40,19 @@ var mainScenario = scenario{
 	},
 }
 
+var sqlScenario = scenario{
+	name:   "sql",
+	title:  "Deciding in SQL",
+	note:   "Requests a second. Each caller has a session, and sends one prepared statement a request. Both commit as the server's defaults have it, so they wait for the disk.",
+	layout: layout{Metrics: rateAndLatency, Ratios: []ratio{{"pglimit.allow ÷ upsert", rate, []string{upsert}}}, Wide: true},
+	races: func(b *bench) []race {
+		return []race{
+			compare(b.runTrial, usualTrial(1, evenKeys), inSQL, upsert),
+			compare(b.runTrial, usualTrial(8, evenKeys), inSQL, upsert),
+		}
+	},
+}
+
 var distanceScenario = scenario{
 	name:  "rtt",
 	title: "1 ms added to the round trip",

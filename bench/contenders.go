@@ -16,13 +16,14 @@ import (
 
 const (
 	library   = "pglimit"
+	inSQL     = "pglimit.allow"
 	upsert    = "upsert"
 	ulule     = "ulule"
 	redisRate = "redis_rate"
 	pipelined = "ulule-pipelined"
 )
 
-var contenderNames = []string{library, upsert, ulule, redisRate, pipelined}
+var contenderNames = []string{library, inSQL, upsert, ulule, redisRate, pipelined}
 
 var errDegraded = errors.New("a decision was degraded")
 
@@ -67,6 +68,8 @@ func (b *bench) open(ctx context.Context, contender string, db *database, s spec
 	switch contender {
 	case library:
 		return openPglimit(ctx, db, s)
+	case inSQL:
+		return openAllow(ctx, db, s, min(s.callers, b.upsertConns))
 	case upsert:
 		return openUpsert(ctx, db, s, min(s.callers, b.upsertConns))
 	}
@@ -120,6 +123,20 @@ func openPglimit(ctx context.Context, db *database, s spec) (instance, error) {
 			return d.Allowed, err
 		},
 	}, nil
+}
+
+// openAllow decides as a service in another language would, with a statement for each request.
+func openAllow(ctx context.Context, db *database, s spec, conns int) (instance, error) {
+	pool, err := db.connect(ctx, conns, s.dial)
+	if err != nil {
+		return instance{}, err
+	}
+	names := s.policyNames()
+	allow := func(ctx context.Context, who subject) (allowed bool, err error) {
+		err = pool.QueryRow(ctx, "SELECT allowed FROM pglimit.allow($1, workspace => $2, policies => $3)", who.key, who.workspace, names).Scan(&allowed)
+		return allowed, err
+	}
+	return instance{allow: allow, close: pool.Close}, nil
 }
 
 // upsertSQL is the limiter that a team writes in an afternoon: one prepared

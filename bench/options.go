@@ -41,7 +41,7 @@ func parseOptions(args []string, stderr io.Writer) (options, error) {
 	f.DurationVar(&o.warmup, "warmup", 200*time.Millisecond, "the load before each round's measured time")
 	f.DurationVar(&o.linger, "linger", 5*time.Millisecond, "Config.Linger in the scenarios cost and core")
 	f.IntVar(&o.manyKeys, "many-keys", 1_000_000, "the counters of the large table")
-	f.IntVar(&o.upsertConns, "upsert-conns", 64, "the most connections for the plain upsert and the inserts")
+	f.IntVar(&o.upsertConns, "upsert-conns", 64, "the most connections for the plain upsert, pglimit.allow and the inserts")
 	f.IntVar(&o.redisConns, "redis-conns", 64, "the most connections to Redis, unless the round trip is long")
 	f.StringVar(&o.out, "out", "results.json", "save the results in this `file`")
 	f.StringVar(&o.load, "load", "", "run nothing, and take the results from this `file`")

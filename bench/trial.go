@@ -134,7 +134,7 @@ func (b *bench) withInstances(ctx context.Context, contender string, t trial, me
 			return nil, err
 		}
 	}
-	if contender == library {
+	if contender == library || contender == inSQL {
 		defer func() { err = errors.Join(err, db.checkPrefill(ctx, t)) }()
 	}
 	instances := make([]instance, t.instances)
@@ -155,7 +155,7 @@ func (b *bench) withInstances(ctx context.Context, contender string, t trial, me
 // fill makes sure that every contender updates counters, and none creates them.
 func (b *bench) fill(ctx context.Context, contender string, t trial) error {
 	switch contender {
-	case library:
+	case library, inSQL:
 		return b.db.prefill(ctx, t)
 	case upsert:
 		return b.db.exec(ctx, "INSERT INTO plain_counters SELECT "+keySQL+", now(), 1 FROM generate_series(0, $1::integer - 1) AS i", t.keys.size)
