@@ -4122,6 +4122,7 @@ CREATE FUNCTION pglimit.current_limit(
     p_key text, p_workspace text, p_plan text, p pglimit.policies,
     OUT max_requests bigint, OUT source text, OUT override_id bigint, OUT certain boolean)
 LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
@@ -4239,11 +4240,13 @@ END $$;
 
 -- Adds a subject's standing or temporary override, or replaces the one it has. An
 -- override that means "at least" does not replace a higher one, because that would lower the limit.
+-- Generic plans spare a spreadsheet the planning of each query for each of its rows.
 CREATE FUNCTION pglimit.put_override(
     p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text,
     p_plan text DEFAULT NULL, p_at_least boolean DEFAULT false)
 RETURNS pglimit.limit_change
 LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
@@ -4500,6 +4503,7 @@ END $$;
 CREATE FUNCTION pglimit.warn_of_lowering() RETURNS trigger
 LANGUAGE plpgsql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE

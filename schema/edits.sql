@@ -48,11 +48,13 @@ END $$;
 
 -- Adds a subject's standing or temporary override, or replaces the one it has. An
 -- override that means "at least" does not replace a higher one, because that would lower the limit.
+-- Generic plans spare a spreadsheet the planning of each query for each of its rows.
 CREATE FUNCTION pglimit.put_override(
     p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text,
     p_plan text DEFAULT NULL, p_at_least boolean DEFAULT false)
 RETURNS pglimit.limit_change
 LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE

@@ -15,6 +15,7 @@ CREATE FUNCTION pglimit.current_limit(
     p_key text, p_workspace text, p_plan text, p pglimit.policies,
     OUT max_requests bigint, OUT source text, OUT override_id bigint, OUT certain boolean)
 LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE

@@ -154,6 +154,7 @@ END $$;
 CREATE FUNCTION pglimit.warn_of_lowering() RETURNS trigger
 LANGUAGE plpgsql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
