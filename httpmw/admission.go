@@ -108,7 +108,7 @@ func (a *admission) String() string { return "httpmw.admission" }
 
 // FromContext returns the decision that admitted a request, or the tightest one
 // if there were several. In [Config.Body] and [Config.Message], it returns the
-// denial behind a 429. It reports false for a request that was not counted.
+// denial behind a 429 or a 403. It reports false for a request that was not counted.
 func FromContext(ctx context.Context) (pglimit.Decision, bool) {
 	if a := admissionIn(ctx); a != nil {
 		return a.decision, true

@@ -64,6 +64,7 @@ func (f Refusal) code() string {
 
 var failureCodes = map[int]string{
 	http.StatusUnauthorized:        "UNAUTHENTICATED",
+	http.StatusForbidden:           "CALLER_BLOCKED",
 	http.StatusInternalServerError: "INTERNAL_ERROR",
 	http.StatusServiceUnavailable:  "SERVICE_UNAVAILABLE",
 }

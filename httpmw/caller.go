@@ -25,8 +25,11 @@ type Caller struct {
 	// of its own, so it comes from a closed list, not straight from the client.
 	App string
 
-	// Limits are the limits of the caller's plan, by policy name. The map is only
-	// read, so callers may share one.
+	// Plan names the caller's plan, whose limits support keeps in the database.
+	Plan string
+
+	// Limits are the caller's own limits, by policy name, for a policy under which
+	// no override applies. The map is only read, so callers may share one.
 	Limits map[string]int
 
 	// Costs are what this request spends from single policies, in place of any cost
@@ -46,7 +49,7 @@ type Caller struct {
 
 func (c Caller) request(policies []string, cost int, costs map[string]int) pglimit.Request {
 	return pglimit.Request{
-		Key: c.Key, Workspace: c.Workspace, App: c.App, Limits: c.Limits, Zone: c.Zone, Anchor: c.Anchor,
+		Key: c.Key, Workspace: c.Workspace, App: c.App, Plan: c.Plan, Limits: c.Limits, Zone: c.Zone, Anchor: c.Anchor,
 		Policies: policies, Cost: cost, Costs: costs,
 	}
 }

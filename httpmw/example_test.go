@@ -14,6 +14,7 @@ import (
 	"github.com/go-chi/chi/v5/middleware"
 	"github.com/go-chi/cors"
 	"github.com/golang-jwt/jwt/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pglimit/pglimit/httpmw"
 	"github.com/pglimit/pglimit/internal/testdb"
@@ -22,7 +23,11 @@ import (
 
 // newLimiter stands for the application's call to pglimit.New.
 func newLimiter(policies ...pglimit.Policy) *pglimit.Limiter {
-	lim, err := pglimit.New(context.Background(), testdb.ForExample().Pool, pglimit.Config{Policies: policies, Timeout: time.Minute})
+	return newLimiterOn(testdb.ForExample().Pool, policies...)
+}
+
+func newLimiterOn(pool *pgxpool.Pool, policies ...pglimit.Policy) *pglimit.Limiter {
+	lim, err := pglimit.New(context.Background(), pool, pglimit.Config{Policies: policies, Timeout: time.Minute})
 	if err != nil {
 		panic(err)
 	}
@@ -186,19 +191,19 @@ func ExampleCaller_sessions() {
 }
 
 func ExampleCaller_plans() {
-	lim := newLimiter()
+	pool := testdb.ForExample().Pool
+	lim := newLimiterOn(pool)
 	defer lim.Close()
-
-	plans := map[string]map[string]int{
-		"pro":        {pglimit.DefaultPolicy: 3000},
-		"enterprise": {pglimit.DefaultPolicy: 20000},
+	if _, err := pool.Exec(context.Background(), "SELECT pglimit.set_limit(plan => 'pro', max_requests => 3000)"); err != nil {
+		panic(err)
 	}
+
 	mw, err := httpmw.New(lim, httpmw.Config{Identify: func(r *http.Request) (httpmw.Caller, error) {
 		key, found := keyFrom(r.Context())
 		if !found {
 			return httpmw.Caller{}, httpmw.ErrUnauthenticated
 		}
-		return httpmw.Caller{Key: key.ID, Workspace: key.Workspace, Limits: plans[key.Plan]}, nil
+		return httpmw.Caller{Key: key.ID, Workspace: key.Workspace, Plan: key.Plan}, nil
 	}})
 	if err != nil {
 		panic(err)

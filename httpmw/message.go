@@ -57,6 +57,7 @@ var english = &translation{
 	neverFits: "This request can never fit the rate limit of %s %s. Waiting will not help.",
 	failures: map[int]string{
 		http.StatusUnauthorized:        "Authentication is required.",
+		http.StatusForbidden:           "Access has been blocked. Contact support.",
 		http.StatusInternalServerError: "The server could not handle the request.",
 		http.StatusServiceUnavailable:  "The service is temporarily unavailable. Try again shortly.",
 	},
@@ -84,6 +85,7 @@ var hebrew = &translation{
 	neverFits: "הבקשה חורגת כשלעצמה ממגבלת הקצב: %s %s. המתנה לא תועיל.",
 	failures: map[int]string{
 		http.StatusUnauthorized:        "נדרשת הזדהות.",
+		http.StatusForbidden:           "הגישה נחסמה. יש לפנות לתמיכה.",
 		http.StatusInternalServerError: "השרת לא הצליח לטפל בבקשה.",
 		http.StatusServiceUnavailable:  "השירות אינו זמין כרגע. אפשר לנסות שוב בקרוב.",
 	},

@@ -33,9 +33,9 @@ var (
 // A Refusal is a request that the middleware answers itself, as [Config.Body]
 // receives it.
 type Refusal struct {
-	// Status is 429 for a denial, 503 when the limiter is unavailable or the
-	// request's context has ended, 401 for [ErrUnauthenticated], and 500 for any
-	// other error.
+	// Status is 429 for a denial, 403 for a blocked caller, 503 when the limiter is
+	// unavailable or the request's context has ended, 401 for [ErrUnauthenticated],
+	// and 500 for any other error.
 	Status int
 
 	// Message is a sentence for the client, in its language.
@@ -44,7 +44,7 @@ type Refusal struct {
 	// RetryAfter is the number in the Retry-After header of a 429 or 503, else 0.
 	RetryAfter int
 
-	// Decision is the denial behind a 429.
+	// Decision is the denial behind a 429 or a 403.
 	Decision pglimit.Decision
 
 	// Err is the cause of any other status. It is not meant for the client.
@@ -58,10 +58,12 @@ func (e identifyError) Unwrap() error { return e.error }
 
 func (m *Middleware) deny(w http.ResponseWriter, r *http.Request, d pglimit.Decision) {
 	f := Refusal{Status: http.StatusTooManyRequests, RetryAfter: seconds(d.RetryAfter), Decision: d}
-	if d.NeverFits {
+	if d.NeverFits || d.Blocked {
 		w.Header().Set(headerShouldRetry, "false")
 	}
-	if m.cfg.Message != nil {
+	if d.Blocked {
+		f.Status = http.StatusForbidden
+	} else if m.cfg.Message != nil {
 		f.Message = m.cfg.Message(r, d)
 	}
 	m.refuse(w, r, f)

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/pglimit/pglimit/httpmw"
 	"github.com/pglimit/pglimit/internal/demotest"
 	"github.com/pglimit/pglimit/internal/doctest"
 	"github.com/pglimit/pglimit/internal/testdb"
@@ -58,8 +59,8 @@ func (d *supportDesk) psql(script string) (string, error) {
 	return string(out), err
 }
 
-// follow runs a recipe, and checks that it prints each of want.
-func (d *supportDesk) follow(heading string, want ...string) {
+// follow runs a recipe, checks that it prints each of want, and returns what it printed.
+func (d *supportDesk) follow(heading string, want ...string) string {
 	d.t.Helper()
 	script, ok := d.unrun[heading]
 	if !ok {
@@ -75,6 +76,7 @@ func (d *supportDesk) follow(heading string, want ...string) {
 			d.t.Errorf("%s: the output lacks %q:\n%s", heading, w, out)
 		}
 	}
+	return out
 }
 
 func (d *supportDesk) saveSheet(content string) {
@@ -122,15 +124,36 @@ func TestSupportRecipes(t *testing.T) {
 	d.admits(1, 1, demotest.Request{Method: http.MethodPost, Path: "/v1/office/events", Secret: read.Secret})
 	d.follow("Why am I getting 429s?", "bulk|office|10|10|0|policy|", "office.events|1|120|119|", "standard|key|1000|60|policy")
 
-	quotas := startPatientLimiters(t, 1, d.db.Pool, pglimit.Config{Policies: billingPolicies(20)[:1]})
-	requireExactRace(t, quotas, billed("key_900"), 3, 3)
+	login := pglimit.Policy{Name: "login", Limit: 5, Window: 15 * time.Minute, Lockout: time.Hour}
+	others := startPatientLimiters(t, 2, d.db.Pool, pglimit.Config{Policies: append(httpmw.TierPolicies(), billingPolicies(20)[0], login)})
+	requireExactRace(t, others, billed("key_900"), 3, 3)
 	d.follow("How much of my quota have I used?", "monthly|key_900|", "|3|20\n")
+
+	requireExactRace(t, others, billed("key_901"), 16, 16)
+	if out := d.follow("Who is near their quota?", "acme|key_901||monthly|16|20|"); strings.Count(out, "\n") != 1 {
+		t.Errorf("more than one key is near its quota:\n%s", out)
+	}
+
+	attempt := pglimit.Request{Key: "login:" + pglimit.Fingerprint("ann@example.com"), Policies: []string{"login"}}
+	requireExactRace(t, others, attempt, 6, 5)
+	d.follow("Unlock an account", "1\n")
+	awaitEdit()
+	requireExactRace(t, others, attempt, 6, 5)
+
+	d.follow("Change a plan", "|standard||5000|plan override||pro")
+	d.limitIs(1000, read)
+	d.follow("Give goodwill", "|standard|1000|3000|key override|")
+	d.limitIs(3000, read)
+	upgraded := pglimit.Request{Key: "key_123", Workspace: "acme", Plan: "pro", App: "mail", Policies: []string{"standard"}}
+	if got := awaitExactDecision(t, others[0].Allow, upgraded).Limit; got != 5000 {
+		t.Errorf("on the plan pro, the key has the limit %d, want 5000", got)
+	}
 
 	d.demo.Stop(t) // which writes its denials
 	d.demo = d.startDemo()
 	d.follow("Was I throttled yesterday at 14:00?", " 14:00:00+0", "|bulk|office|10|3\n")
 
-	d.follow("Give a key a fresh start", "2\n")
+	d.follow("Give a key a fresh start", "4\n")
 	d.admits(10, 11, export)
 
 	d.follow("Raise a key for a weekend import", "|bulk|10|100|")
@@ -147,15 +170,20 @@ func TestSupportRecipes(t *testing.T) {
 	d.follow("Slow a runaway key", "|write|1500|5|")
 	d.admits(5, 8, write)
 
-	d.follow("Stop a runaway key")
-	d.admits(0, 3, read)
+	d.follow("Block a key")
+	awaitEdit()
+	for _, r := range []demotest.Request{read, d.request("standard", "any", "initech")} {
+		if got := d.demo.Flood(t, 3, r).Count(http.StatusForbidden); got != 3 {
+			t.Errorf("%d of a blocked caller's 3 requests got a 403", got)
+		}
+	}
 
-	d.follow("Let a stopped key back in")
+	d.follow("Unblock a key", "|initech|")
 	awaitEdit()
 	d.admits(3, 3, read)
-	d.limitIs(1500, write)
+	d.limitIs(5, write)
 
-	d.follow("Who changed this?", d.role.Name+"|insert|bulk||100|", d.role.Name+"|update|write|5|0|")
+	d.follow("Who changed this?", d.role.Name+"|override|insert|bulk||100|", d.role.Name+"|block|delete|")
 
 	d.saveSheet(doctest.Blocks(t, spreadsheetPage, "csv")[0].Code)
 	d.follow("Load 300 customers from a spreadsheet")
@@ -170,12 +198,12 @@ func TestSupportRecipes(t *testing.T) {
 	d.follow("Edit the table directly")
 	d.admits(40, 45, d.request("bulk", "key_789", ""))
 
+	d.follow("Switch a policy off in an emergency")
+	d.admits(130, 130, d.request("bulk", "key_456", "acme"))
+
+	// The import's limit and the suspension have both expired.
 	d.clock.Advance(7 * 24 * time.Hour)
 	d.admits(10, 12, d.request("bulk", "key_456", "acme"))
-
-	d.follow("Switch a policy off in an emergency")
-	awaitEdit()
-	d.admits(30, 30, d.request("bulk", "key_456", "acme"))
 
 	for heading := range d.unrun {
 		t.Errorf("the recipe %q is not tested", heading)

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/pglimit/pglimit/internal/testdb"
 )
@@ -65,6 +66,8 @@ func TestDataOnlyRestore(t *testing.T) {
 	from.run(insertOverride + `('gap', NULL, 'bulk', 1, NULL), ('odd', NULL, 'bulk', 2, '2030-04-05 00:00Z')`)
 	from.run(`DELETE FROM pglimit.overrides WHERE key = 'gap'`)
 	from.run(`UPDATE pglimit.overrides SET reason = $1 WHERE key = 'odd'`, "2030-04-05")
+	from.run(`SELECT pglimit.block('lapsed', pglimit.clock() + '1 microsecond'), pglimit.set_limit(plan => 'pro', policy => 'bulk', max_requests => 9)`)
+	from.clock.Advance(time.Microsecond)
 	last := from.run(lastChange)
 
 	for name, flags := range map[string]struct{ dump, restore string }{

@@ -16,6 +16,8 @@ func TestRolesHaveOnlyTheirOwnPrivileges(t *testing.T) {
 	d.shows("blocks:SELECT denials:SELECT override_history:SELECT overrides:DELETE overrides:INSERT overrides:SELECT overrides:UPDATE "+
 		"policies:SELECT quota_usage:SELECT usage:SELECT", tables, d.support.Name)
 	d.shows("block clear_limit limits_for load_overrides raise_limit reset_usage set_limit unblock undo", functions+" AND prosecdef", d.support.Name)
+	// The other functions run with support's own rights, and cannot write.
+	d.shows("clock", functions+" AND NOT prosecdef AND provolatile = 'v'", d.support.Name)
 	d.run(`UPDATE pglimit.policies SET suspended = true, suspended_until = pglimit.clock() + '1 hour'`)
 	d.refuses("permission denied", `UPDATE pglimit.policies SET max_requests = 1`)
 	d.refuses("permission denied", `SELECT pglimit.grant_app(current_user)`)

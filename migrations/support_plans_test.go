@@ -2,6 +2,7 @@ package migrations_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -225,4 +226,40 @@ func TestFingerprintIsTheSameInSQL(t *testing.T) {
 	for _, name := range []string{"", "Ann@example.com ", "zoë@example.com"} {
 		d.shows(pglimit.Fingerprint(name), `SELECT pglimit.fingerprint($1)`, name)
 	}
+}
+
+func onPlan(key, plan string, limit int) pglimit.Request {
+	r := withLimit(key, limit)
+	r.Plan = plan
+	return r
+}
+
+func TestAPlansEditKnowsItsCallers(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	const setPro = changeOf + `set_limit(plan => 'pro', policy => 'bulk', max_requests => $1)`
+	d.run(`SELECT pglimit.set_limit('contract', 9000, 'bulk')`)
+	for key, plan := range map[string]string{"a": "pro", "contract": "pro", "b": "free"} {
+		d.allow(onPlan(key, plan, 1000))
+	}
+
+	d.shows("1000|200|plan override", setPro, 200)
+	if want := `this lowers key "a" from 1000 to 200 under policy "bulk"`; len(d.notices) != 1 || d.notices[0] != want {
+		t.Errorf("the notices are %q, want only %q", d.notices, want)
+	}
+	d.shows("200|5000|plan override", setPro, 5000)
+	d.said("")
+	d.shows("a|pro|5000|plan override\nb|free|1000|plan\ncontract|pro|9000|key override",
+		`SELECT key, plan, max_requests, source FROM pglimit.usage ORDER BY 1`)
+	d.shows("|3000|workspace override", changeOf+`set_limit(workspace => 'acme', policy => 'bulk', max_requests => 3000)`)
+	d.said(`this lowers key "a" from 5000 to 3000`)
+}
+
+func TestAKeysPlanShowsUnderPoliciesThatItHasNotUsed(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, append(slices.Clip(deskTiers), pglimit.Policy{Name: "monthly", Algorithm: pglimit.Quota, Period: pglimit.Month, Limit: 9})...)
+	d.allow(pglimit.Request{Key: "a", Workspace: "acme", Plan: "pro", Policies: []string{"monthly"}})
+	d.run(`SELECT pglimit.set_limit(plan => 'pro', policy => name, max_requests => 700) FROM pglimit.policies`)
+	d.shows("700|plan override|t", `SELECT DISTINCT max_requests, source, certain FROM pglimit.limits_for('a')`)
+	d.shows("700", `SELECT max_requests FROM pglimit.quota_usage`)
 }

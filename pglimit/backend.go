@@ -2,6 +2,8 @@ package pglimit
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -55,3 +57,23 @@ func (b *inProcess) now() core.Time   { return b.database.Now() }
 func (b *inProcess) failing() bool    { return b.database.Down() }
 func (b *inProcess) failures() uint64 { return b.failed.Load() }
 func (b *inProcess) close()           {}
+
+// takeEdit is the [core.Editor] that pglimittest edits through. It checks what PostgreSQL's triggers would.
+func (l *Limiter) takeEdit(o core.Override) (core.Override, error) {
+	o.Key, o.Workspace, o.Plan = storedName(o.Key), storedName(o.Workspace), storedName(o.Plan)
+	switch p := l.byName[o.Policy]; {
+	case o.Key+o.Workspace+o.Plan == "":
+		return o, errors.New("the subject's name is empty")
+	case o.IsBlock():
+	case p == nil:
+		return o, fmt.Errorf("the limiter has no policy %q", o.Policy)
+	case o.Limit < 0 || o.Limit > int64(p.highestLimit()):
+		return o, fmt.Errorf("the limit is %d, must be from 0 to %d", o.Limit, p.highestLimit())
+	case o.Key != "" && p.Per == PerWorkspace:
+		return o, fmt.Errorf("policy %q counts whole workspaces, so a key cannot have a limit of its own", o.Policy)
+	default:
+		o.Policy = p.core.Name
+	}
+	l.fallback.Overrides.Apply(o)
+	return o, nil
+}

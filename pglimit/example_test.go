@@ -123,8 +123,22 @@ func ExamplePolicy_shadow() {
 	// Output: true default 499 stricter
 }
 
-// A paid plan's limit replaces the policy's, and an override beats both.
+// Support keeps each plan's limits in the database.
 func ExampleRequest_plan() {
+	pool := testdb.ForExample().Pool
+	lim := newLimiter(pool)
+	defer lim.Close()
+	if _, err := pool.Exec(context.Background(), "SELECT pglimit.set_limit(plan => 'pro', max_requests => 3000)"); err != nil {
+		panic(err)
+	}
+
+	request := pglimit.Request{Key: "key_123", Plan: "pro"}
+	fmt.Println(mustAllow(lim, request).Limit)
+	// Output: 3000
+}
+
+// The caller's own limit replaces the policy's, and an override beats both.
+func ExampleRequest_limits() {
 	pool := testdb.ForExample().Pool
 	lim := newLimiter(pool)
 	defer lim.Close()

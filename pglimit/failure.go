@@ -12,7 +12,7 @@ const maxFallbackCounters = 50_000
 // refusing returns the position of the first enforced item under [FailRefuse], or -1.
 func (l *Limiter) refusing(r *core.Request) int {
 	return slices.IndexFunc(r.Items, func(it core.Item) bool {
-		return l.policyOf(&it).FailureMode == FailRefuse && !it.Policy.Shadow && !it.Policy.Suspended.Load()
+		return l.policyOf(&it).FailureMode == FailRefuse && !it.Policy.Shadow && !it.Policy.SuspendedAt(l.backend.now())
 	})
 }
 

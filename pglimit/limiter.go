@@ -94,6 +94,9 @@ func New(ctx context.Context, pool *pgxpool.Pool, config Config) (*Limiter, erro
 
 	if env.Database != nil {
 		l.backend = &inProcess{database: env.Database, learn: l.learn, backlog: l.billing.backlog}
+		if env.Editor != nil {
+			*env.Editor = l.takeEdit
+		}
 		return l, nil
 	}
 	backend, err := l.openPostgres(ctx, pool.Config(), env)

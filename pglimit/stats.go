@@ -44,6 +44,9 @@ type PolicyStats struct {
 
 	// InProgress is the number of places that this instance holds now under a [Concurrent] policy.
 	InProgress int
+
+	// Suspended reports that support has switched the policy off, as far as this instance has heard.
+	Suspended bool
 }
 
 // Outcomes counts requests. An admitted one counts under each of its policies,
@@ -52,6 +55,7 @@ type Outcomes struct {
 	Admitted     uint64 // within the limit
 	Burst        uint64 // admitted from the workspace's burst
 	Denied       uint64
+	Blocked      uint64 // denied by a block, and counted under the request's first policy
 	ShadowDenied uint64 // this policy would have denied it
 	Refused      uint64 // by [FailRefuse]
 }
@@ -83,6 +87,7 @@ func (l *Limiter) Stats() Stats {
 		s.Policies = append(s.Policies, PolicyStats{
 			Name: p.Name, Exact: t.exact.snapshot(), Degraded: t.degraded.snapshot(),
 			Settled: t.settled.Load(), Cancelled: t.cancelled.Load(), InProgress: int(t.places.Load()),
+			Suspended: p.core.SuspendedAt(l.backend.now()),
 		})
 	}
 	return s
@@ -95,12 +100,12 @@ type tally struct {
 	places             atomic.Int64
 }
 
-type outcomes struct{ admitted, burst, denied, shadowDenied, refused atomic.Uint64 }
+type outcomes struct{ admitted, burst, denied, blocked, shadowDenied, refused atomic.Uint64 }
 
 func (o *outcomes) snapshot() Outcomes {
 	return Outcomes{
 		Admitted: o.admitted.Load(), Burst: o.burst.Load(), Denied: o.denied.Load(),
-		ShadowDenied: o.shadowDenied.Load(), Refused: o.refused.Load(),
+		Blocked: o.blocked.Load(), ShadowDenied: o.shadowDenied.Load(), Refused: o.refused.Load(),
 	}
 }
 
@@ -126,7 +131,11 @@ func (l *Limiter) record(j *batch.Job, binding int, degraded bool) {
 			l.logDenial(r, i, o)
 		case !o.Admitted && i == binding:
 			l.logDenial(r, i, o)
-			if counts.denied.Add(1)%yieldEvery == 0 && o.Cached {
+			denied := &counts.denied
+			if o.Blocked {
+				denied = &counts.blocked
+			}
+			if denied.Add(1)%yieldEvery == 0 && o.Cached {
 				runtime.Gosched()
 			}
 		case !o.Admitted:

@@ -44,7 +44,8 @@ END $$;
 -- pending or carried out. "follows" is false if a failover or a restore has lost the change p_copy_version.
 CREATE FUNCTION pglimit.read_version_v2(
     p_lock_timeout text, p_copy_version bigint,
-    OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean, OUT follows boolean)
+    OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean, OUT follows boolean,
+    OUT suspended_until timestamptz[])
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off
@@ -57,6 +58,8 @@ BEGIN
     suspended  := pglimit.suspended_policies();
     has_resets := EXISTS (SELECT FROM pglimit.resets);
     follows    := p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version);
+    suspended_until := ARRAY(SELECT (SELECT p.suspended_until FROM pglimit.policies p WHERE p.name = s.name)
+                             FROM unnest(suspended) WITH ORDINALITY AS s (name, n) ORDER BY s.n);
     IF v_call.version > version THEN
         PERFORM pglimit.close_version_gap();
     END IF;

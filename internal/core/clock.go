@@ -36,10 +36,16 @@ type Database interface {
 	Down() bool
 }
 
+// An Editor tells a limiter of an override or a block, and returns that with its names as they are stored.
+type Editor func(Override) (Override, error)
+
 // An Environment replaces parts of a limiter's surroundings, for tests.
 type Environment struct {
 	Clock    Clock
 	Database Database // nil for PostgreSQL
+
+	// Editor, if set, receives the way to edit the limits of a limiter with such a Database.
+	Editor *Editor
 
 	// Speedup makes background work run, and fall idle, so many times sooner. 0 means 1.
 	Speedup int

@@ -79,7 +79,8 @@ type Policy struct {
 	Burst *Policy // the fixed window that counts its burst, or nil
 
 	// Suspended is what the database last reported, for use while it cannot be asked.
-	Suspended atomic.Bool
+	Suspended      atomic.Bool
+	SuspendedUntil atomic.Int64 // a Time, or 0 for no end
 
 	// meter names all that shapes a counter. So a new window or algorithm starts a
 	// new counter, while a new limit applies to the live count.
@@ -94,6 +95,12 @@ func NewPolicy(index int, d Definition) *Policy {
 		p.Burst = NewPolicy(index, Definition{Name: d.Name, Algorithm: Fixed, Per: PerBurst, Window: d.BurstFor + d.Window})
 	}
 	return p
+}
+
+// SuspendedAt reports whether the last known suspension lasts at that time.
+func (p *Policy) SuspendedAt(at Time) bool {
+	until := Time(p.SuspendedUntil.Load())
+	return p.Suspended.Load() && (until == 0 || at < until)
 }
 
 // A Counter names one row of pglimit.counters.

@@ -68,7 +68,7 @@ func (s *Store) decide(r *core.Request, at core.Time, o *core.Outcome) {
 	spend, standings := r.Op == core.Allow, make([]Standing, len(r.Items))
 	for i := range r.Items {
 		it, st := &r.Items[i], &standings[i]
-		st.Limit, st.Shadow = s.Overrides.InForce(r, it, at), it.Policy.Shadow || it.Policy.Suspended.Load()
+		st.Limit, st.Shadow = s.Overrides.InForce(r, it, at), it.Policy.Shadow || it.Policy.SuspendedAt(at)
 		st.State = s.take(it.Counter, spend, at)
 		if it.IsQuota() {
 			// It works on a copy, because a request that is denied opens no period.

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -15,18 +16,23 @@ type Version struct {
 	Number  int64
 	Follows bool // the changes since the copy's version lead to it
 	Clean   bool // no reset is pending and no policy is suspended, both of which end with no new version
+
+	// Suspended has the end of each suspension among the store's policies, or 0 if it has none.
+	Suspended map[string]core.Time
 }
 
 // ReadVersion takes the version that the copy has.
 func (s *Store) ReadVersion(ctx context.Context, copied int64) (v Version, err error) {
 	var h header
 	var hasResets bool
+	var ends []pgtype.Timestamptz
 	sent := s.config.Clock.Now()
 	err = s.upkeep(ctx, "read_version_v2", []arg{s.lockTimeoutArg(), {"copy_version", pgtype.Int8OID, copied}},
-		append(h.columns(), column{"has_resets", &hasResets}, column{"follows", &v.Follows}), nil)
+		append(h.columns(), column{"has_resets", &hasResets}, column{"follows", &v.Follows}, column{"suspended_until", &ends}), nil)
 	if err != nil {
 		return v, err
 	}
+	v.Suspended = s.markEnds(h.suspended, ends)
 	s.version.Store(h.version)
 	s.note(&h, sent, s.config.Clock.Now(), s.config.Policies)
 	if v.Number, v.Clean = h.version, !hasResets && len(h.suspended) == 0; v.Clean {
@@ -37,8 +43,28 @@ func (s *Store) ReadVersion(ctx context.Context, copied int64) (v Version, err e
 	return v, nil
 }
 
+// markEnds gives each policy the end of its suspension, which only read_version_v2 tells.
+func (s *Store) markEnds(names []string, ends []pgtype.Timestamptz) map[string]core.Time {
+	suspended := make(map[string]core.Time)
+	for _, p := range s.config.Policies {
+		var until core.Time
+		if i := slices.Index(names, p.Name); i >= 0 {
+			if ends[i].Valid {
+				until = expiryOf(ends[i].Time)
+			}
+			suspended[p.Name] = until
+		}
+		p.SuspendedUntil.Store(int64(until))
+	}
+	return suspended
+}
+
 // lastMicro, in the year 2262, is the latest time that a core.Time holds. An expiry may be later.
 const lastMicro = math.MaxInt64 / int64(time.Microsecond)
+
+func expiryOf(t time.Time) core.Time {
+	return core.TimeOf(time.UnixMicro(min(t.UnixMicro(), lastMicro)))
+}
 
 // OverridesPage is the most overrides, or steps of their history, that one call reads.
 const OverridesPage = 1000
@@ -89,7 +115,7 @@ func (s *Store) readOverrides(ctx context.Context, function string, first column
 			o := core.Override{Limit: limit.Int64, AtLeast: atLeast.Bool, Deleted: !limit.Valid}
 			o.Key, o.Workspace, o.Plan, o.Policy, o.Temporary = key.String, workspace.String, plan.String, shared[policy.String], temporary.Bool
 			if expiresAt.Valid {
-				o.ExpiresAt = core.TimeOf(time.UnixMicro(min(expiresAt.Time.UnixMicro(), lastMicro)))
+				o.ExpiresAt = expiryOf(expiresAt.Time)
 			}
 			overrides = append(overrides, o)
 		})

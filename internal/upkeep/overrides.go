@@ -44,9 +44,11 @@ func (u *Upkeep) Refresh(ctx context.Context, rest func(time.Duration)) error {
 		c.loaded = false
 	}
 	version, err := u.Store.ReadVersion(ctx, c.version)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
+	}
+	u.logSuspensions(version.Suspended)
+	switch {
 	case !c.loaded || !version.Follows:
 		c.loaded = false
 		u.Store.LabelCopy(nil)

@@ -51,6 +51,7 @@ type Upkeep struct {
 
 	declareAt core.Instant
 	copy      copyState
+	suspended map[string]core.Time // as last logged, under the copy's lock
 
 	// doubtfulWrite is the ID of the last late write that failed but may have taken effect.
 	doubtfulWrite int64

@@ -19,17 +19,21 @@ import (
 )
 
 // A DB stands for the limiter's database. Its methods are safe for concurrent use.
-type DB struct{ db database }
+type DB struct {
+	t           testing.TB
+	db          database
+	tellLimiter core.Editor
+}
 
 // New returns a limiter that is closed with the test, and its database. The clock starts at
 // midnight UTC on 1 January 2000, as that of testing/synctest does. A wrong config fails the test.
 func New(t testing.TB, config pglimit.Config) (*pglimit.Limiter, *DB) {
 	t.Helper()
-	db := new(DB)
+	db := &DB{t: t}
 	db.db.offset.Store(int64(core.TimeOf(time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC))))
 	db.db.store = memory.NewStore(math.MaxInt, db.db.Now)
 
-	ctx := core.WithEnvironment(context.Background(), core.Environment{Clock: &db.db.clock, Database: &db.db})
+	ctx := core.WithEnvironment(context.Background(), core.Environment{Clock: &db.db.clock, Database: &db.db, Editor: &db.tellLimiter})
 	lim, err := pglimit.New(ctx, nil, config)
 	if err != nil {
 		t.Fatal(err)

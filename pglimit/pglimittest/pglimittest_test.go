@@ -2,8 +2,10 @@ package pglimittest_test
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -45,6 +47,8 @@ func TestAClientIsLimited(t *testing.T) {
 	expect(http.StatusOK)
 	db.SetDown(true)
 	expect(http.StatusServiceUnavailable)
+	db.Block(pglimittest.Key("key_123"))
+	expect(http.StatusForbidden)
 }
 
 func TestAClientIsLimitedUnderSynctest(t *testing.T) { synctest.Test(t, TestAClientIsLimited) }
@@ -155,4 +159,53 @@ func TestAQuotaKeepsWhatAnOutageAdmitted(t *testing.T) {
 			t.Errorf("February 2000 starts with %+v", d)
 		}
 	})
+}
+
+func TestLimitsAndBlocksFollowTheirSubjects(t *testing.T) {
+	lim, db := pglimittest.New(t, pglimit.Config{Namespace: "billing"})
+	key := strings.Repeat("long", 100)
+	expect := func(limit int, blocked bool) {
+		t.Helper()
+		for _, down := range []bool{false, true} {
+			db.SetDown(down)
+			d, err := lim.Allow(t.Context(), pglimit.Request{Key: key, Workspace: "acme", Plan: "pro"})
+			if err != nil || d.Limit != limit || d.Blocked != blocked {
+				t.Errorf("down is %t: got %+v, %v, want the limit %d, and blocked to be %t", down, d, err, limit, blocked)
+			}
+		}
+	}
+	for i, s := range []pglimittest.Subject{pglimittest.Plan("pro"), pglimittest.Workspace("acme"), pglimittest.Key(key)} {
+		db.SetLimit(s, "default", 100+i)
+		expect(100+i, false)
+	}
+	db.Block(pglimittest.Workspace("acme"))
+	expect(0, true)
+	db.Unblock(pglimittest.Workspace("acme"))
+	db.ClearLimit(pglimittest.Key(key), "default")
+	expect(101, false)
+}
+
+// A recorder keeps the failures of a test.
+type recorder struct {
+	testing.TB
+	failures string
+}
+
+func (r *recorder) Errorf(format string, args ...any) { r.failures += fmt.Sprintf(format, args...) }
+
+func TestAWrongEditFailsTheTest(t *testing.T) {
+	r := &recorder{TB: t}
+	_, db := pglimittest.New(r, pglimit.Config{Policies: []pglimit.Policy{{Name: "shared", Limit: 1, Window: time.Minute, Per: pglimit.PerWorkspace}}})
+	for want, edit := range map[string]func(){
+		`no policy "typo"`:        func() { db.SetLimit(pglimittest.Plan("pro"), "typo", 1) },
+		"the policy is empty":     func() { db.SetLimit(pglimittest.Key("a"), "", 1) },
+		"the limit is -1":         func() { db.SetLimit(pglimittest.Plan("pro"), "shared", -1) },
+		"counts whole workspaces": func() { db.SetLimit(pglimittest.Key("a"), "shared", 1) },
+		"name is empty":           func() { db.Block(pglimittest.Key("")) },
+	} {
+		r.failures = ""
+		if edit(); !strings.Contains(r.failures, want) {
+			t.Errorf("the test failed with %q, want %q", r.failures, want)
+		}
+	}
 }

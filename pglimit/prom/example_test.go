@@ -33,6 +33,7 @@ func ExampleNewCollector() {
 	// pglimit_decision_duration_seconds
 	// pglimit_decisions_total
 	// pglimit_in_progress
+	// pglimit_policy_suspended
 	// pglimit_reservations_total
 	// pglimit_waiting
 }

@@ -25,6 +25,8 @@ var (
 		"Admitted reservations by policy, and by whether they were settled or cancelled.", []string{"policy", "outcome"}, nil)
 	inProgress = prometheus.NewDesc("pglimit_in_progress",
 		"Places that this instance holds under a concurrent policy.", []string{"policy"}, nil)
+	suspended = prometheus.NewDesc("pglimit_policy_suspended",
+		"1 while support has switched the policy off, so that it denies nothing.", []string{"policy"}, nil)
 	waiting = prometheus.NewDesc("pglimit_waiting",
 		"Calls to Wait that are waiting.", nil, nil)
 )
@@ -36,7 +38,7 @@ func NewCollector(limiter *pglimit.Limiter) prometheus.Collector { return collec
 type collector struct{ limiter *pglimit.Limiter }
 
 func (collector) Describe(ch chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{decisions, latency, batchSize, breakerOpen, failures, reservations, inProgress, waiting} {
+	for _, desc := range []*prometheus.Desc{decisions, latency, batchSize, breakerOpen, failures, reservations, inProgress, suspended, waiting} {
 		ch <- desc
 	}
 }
@@ -49,26 +51,31 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 		ch <- prometheus.MustNewConstMetric(reservations, prometheus.CounterValue, float64(p.Settled), p.Name, "settled")
 		ch <- prometheus.MustNewConstMetric(reservations, prometheus.CounterValue, float64(p.Cancelled), p.Name, "cancelled")
 		ch <- prometheus.MustNewConstMetric(inProgress, prometheus.GaugeValue, float64(p.InProgress), p.Name)
+		ch <- flag(suspended, p.Suspended, p.Name)
 	}
 	ch <- prometheus.MustNewConstMetric(waiting, prometheus.GaugeValue, float64(stats.Waiting))
 	ch <- histogram(latency, stats.Latency)
 	ch <- histogram(batchSize, stats.BatchSize)
-
-	open := 0.0
-	if stats.BreakerOpen {
-		open = 1
-	}
-	ch <- prometheus.MustNewConstMetric(breakerOpen, prometheus.GaugeValue, open)
+	ch <- flag(breakerOpen, stats.BreakerOpen)
 	ch <- prometheus.MustNewConstMetric(failures, prometheus.CounterValue, float64(stats.Failures))
 }
 
 func collectOutcomes(ch chan<- prometheus.Metric, policy string, o pglimit.Outcomes, degraded bool) {
 	for outcome, n := range map[string]uint64{
-		"admitted": o.Admitted, "burst": o.Burst, "denied": o.Denied, "shadow_denied": o.ShadowDenied, "refused": o.Refused,
+		"admitted": o.Admitted, "burst": o.Burst, "denied": o.Denied, "blocked": o.Blocked,
+		"shadow_denied": o.ShadowDenied, "refused": o.Refused,
 	} {
 		ch <- prometheus.MustNewConstMetric(decisions, prometheus.CounterValue, float64(n),
 			policy, outcome, strconv.FormatBool(degraded))
 	}
+}
+
+func flag(desc *prometheus.Desc, set bool, labels ...string) prometheus.Metric {
+	value := 0.0
+	if set {
+		value = 1
+	}
+	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 }
 
 func histogram(desc *prometheus.Desc, h pglimit.Histogram) prometheus.Metric {

@@ -51,3 +51,27 @@ func TestCollector(t *testing.T) {
 		t.Errorf("a key shows in\n%s", text)
 	}
 }
+
+func TestCollectorShowsBlocksAndSuspensions(t *testing.T) {
+	t.Parallel()
+	db := testdb.New(t)
+	limiter, err := pglimit.New(t.Context(), db.Pool, pglimit.Config{Timeout: 30 * time.Second})
+	testdb.Require(t, err)
+	defer limiter.Close()
+	db.Exec(t, `SELECT pglimit.block('leaked'); UPDATE pglimit.policies SET suspended = true`)
+	for _, key := range []string{"leaked", "other"} {
+		_, err := limiter.Allow(t.Context(), pglimit.Request{Key: key})
+		testdb.Require(t, err)
+	}
+
+	text, err := testutil.CollectAndFormat(prom.NewCollector(limiter), expfmt.TypeTextPlain, "pglimit_decisions_total", "pglimit_policy_suspended")
+	testdb.Require(t, err)
+	for _, line := range []string{
+		`pglimit_decisions_total{degraded="false",outcome="blocked",policy="default"} 1`,
+		`pglimit_policy_suspended{policy="default"} 1`,
+	} {
+		if !strings.Contains(string(text), line+"\n") {
+			t.Errorf("no line %s in\n%s", line, text)
+		}
+	}
+}
