@@ -53,7 +53,7 @@ const (
 	bystanderArguments = `p_lock_timeout => '5s', p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_meters => '{ample/key/fixed/3600/}', p_policies => '{ample}',
 		p_per_key => '{t}', p_spans => '{3600s}', p_limits => '{1000}', p_keys => '{bystander}', p_meter_of => '{1}',
 		p_workspaces => '{other}', p_plans => NULL, p_plan_limits => NULL, p_costs => '{1}', p_capacities => NULL, p_algorithms => '{fixed}',
-		p_copy_version => coalesce(pg_sequence_last_value('pglimit.change_versions'), 0), p_max_requests => '{1000}'`
+		p_copy_version => coalesce(pg_sequence_last_value('pglimit.change_versions'), 0), p_copy_times => '(,)', p_max_requests => '{1000}'`
 	bystanderCalls = `SELECT FROM pglimit.spend_fixed_v2(` + bystanderArguments + `);
 		SELECT FROM pglimit.decide_v2(` + bystanderArguments + `, p_mode => 'wait', p_request_keys => '{bystander}',
 		p_lockouts => NULL, p_shadow => '{f}', p_burst_factors => '{0}', p_bursts => 0, p_counter_of => '{1}', p_burst_of => '{0}',

@@ -988,6 +988,12 @@ BEGIN
     RETURN ROW(v_version, v_suspended, v_horizon, NOT v_is_clean, v_waited, pglimit.clock())::pglimit.call;
 END $$;
 
+-- Whether a call may rely on what its instance has taken from its copy of the overrides and
+-- blocks. Nothing that the instance has used expires within p_times.
+CREATE FUNCTION pglimit.copy_is_current(p_call pglimit.call, p_version bigint, p_times tstzrange) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN ((p_call).version = p_version AND p_times @> (p_call).began_at) IS TRUE;
+
 -- The limit in force for each item. An instance passes those that it knows from its copy of the
 -- overrides in p_known, and this looks up the others. p_counter_of is NULL if each item is a counter.
 CREATE FUNCTION pglimit.limits_in_force(
@@ -1018,7 +1024,7 @@ DO $migration$ BEGIN EXECUTE $file$
 -- those in no particular order, and leaves the others to decide_v2.
 --
 -- The caller passes the limits that it knows from its copy of the overrides, and leaves out
--- requests that are blocked. So nothing is spent unless p_copy_version is still the last version.
+-- requests that are blocked. So nothing is spent unless that copy is current.
 
 CREATE TYPE pglimit.spent AS (
     decided_at timestamptz, version bigint, suspended text[], waited interval,
@@ -1062,18 +1068,20 @@ BEGIN
 END $$;
 
 -- Whether the limits that the caller has passed need limits_to_spend_under. Most calls are spared it.
-CREATE FUNCTION pglimit.needs_look_ups(p_version bigint, p_has_resets boolean, p_copy_version bigint, p_known bigint[]) RETURNS boolean
+CREATE FUNCTION pglimit.needs_look_ups(p_call pglimit.call, p_copy_version bigint, p_copy_times tstzrange, p_known bigint[])
+RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN p_has_resets OR p_version IS DISTINCT FROM p_copy_version OR array_position(p_known, NULL) > 0;
+RETURN (p_call).has_resets OR NOT pglimit.copy_is_current(p_call, p_copy_version, p_copy_times) OR array_position(p_known, NULL) > 0;
 
 -- The limit in force for each counter, or NULL for one that the fast path must leave out.
 CREATE FUNCTION pglimit.limits_to_spend_under(
-    p_call pglimit.call, p_copy_version bigint, p_meters text[], p_policies text[], p_per_key boolean[], p_limits bigint[],
+    p_call pglimit.call, p_copy_version bigint, p_copy_times tstzrange,
+    p_meters text[], p_policies text[], p_per_key boolean[], p_limits bigint[],
     p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_known bigint[])
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF p_call.version IS DISTINCT FROM p_copy_version THEN
+    IF NOT pglimit.copy_is_current(p_call, p_copy_version, p_copy_times) THEN
         RETURN NULL;
     ELSIF array_position(p_known, NULL) > 0 THEN
         p_known := pglimit.limits_in_force(p_policies, p_per_key, p_limits, p_keys, p_meter_of, NULL,
@@ -1151,7 +1159,7 @@ END $$;
 
 -- The fast path, for policies with no lock-out.
 CREATE FUNCTION pglimit.spend_fixed_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -1168,8 +1176,8 @@ DECLARE
     v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
 BEGIN
-    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
-        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+    IF pglimit.needs_look_ups(v_call, p_copy_version, p_copy_times, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_limits,
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
@@ -1348,7 +1356,7 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_rolling_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -1365,8 +1373,8 @@ DECLARE
     v_now        timestamptz  := v_call.began_at;
     v_generation bigint       := pglimit.new_generation();
 BEGIN
-    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
-        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+    IF pglimit.needs_look_ups(v_call, p_copy_version, p_copy_times, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_limits,
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
@@ -1523,7 +1531,7 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_token_bucket_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -1546,8 +1554,8 @@ BEGIN
         v_tokens[m] := pglimit.span_micros(p_spans[m]);
     END LOOP;
 
-    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
-        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+    IF pglimit.needs_look_ups(v_call, p_copy_version, p_copy_times, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_limits,
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
@@ -1917,7 +1925,7 @@ END $$;
 -- The fast path, for counters whose period is open. Instances keep every quota's state, and
 -- packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -1935,8 +1943,8 @@ DECLARE
     v_call pglimit.call := coalesce(p_call, pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout));
     v_now  timestamptz  := v_call.began_at;
 BEGIN
-    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
-        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+    IF pglimit.needs_look_ups(v_call, p_copy_version, p_copy_times, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_limits,
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
@@ -2235,7 +2243,7 @@ DO $migration$ BEGIN EXECUTE $file$
 -- counters would have fitted. Rolling back takes a second transaction ID for each call,
 -- but locking and checking the counters first would look each of them up twice.
 CREATE FUNCTION pglimit.spend_together_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -2254,29 +2262,29 @@ BEGIN
     BEGIN
         IF 'fixed' = ANY (p_algorithms) THEN
             RETURN QUERY SELECT * FROM pglimit.spend_fixed_v2(
-                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
-                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+                NULL, NULL, NULL, NULL, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities,
+                p_algorithms, p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
             GET DIAGNOSTICS v_rows = ROW_COUNT;
             v_left := v_left - v_rows;
         END IF;
         IF 'quota' = ANY (p_algorithms) THEN
             RETURN QUERY SELECT * FROM pglimit.spend_quota_v2(
-                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
-                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+                NULL, NULL, NULL, NULL, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities,
+                p_algorithms, p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
             GET DIAGNOSTICS v_rows = ROW_COUNT;
             v_left := v_left - v_rows;
         END IF;
         IF 'rolling' = ANY (p_algorithms) THEN
             RETURN QUERY SELECT * FROM pglimit.spend_rolling_v2(
-                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
-                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+                NULL, NULL, NULL, NULL, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities,
+                p_algorithms, p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
             GET DIAGNOSTICS v_rows = ROW_COUNT;
             v_left := v_left - v_rows;
         END IF;
         IF 'token_bucket' = ANY (p_algorithms) THEN
             RETURN QUERY SELECT * FROM pglimit.spend_token_bucket_v2(
-                NULL, NULL, NULL, NULL, p_copy_version, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities, p_algorithms,
-                p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
+                NULL, NULL, NULL, NULL, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_spans, p_limits, p_capacities,
+                p_algorithms, p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs, v_call);
             GET DIAGNOSTICS v_rows = ROW_COUNT;
             v_left := v_left - v_rows;
         END IF;
@@ -2309,7 +2317,7 @@ DO $migration$ BEGIN EXECUTE $file$
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 --
 -- A caller whose copy of the overrides shows none of the requests to be blocked passes that
--- copy's version, and the limits that it knows. Both count only while that version is the last.
+-- copy's version, and the limits that it knows. They count only if the copy is current.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
@@ -2322,7 +2330,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     -- for each request, its key and its last item
     p_request_keys text[], p_ends integer[],
-    p_copy_version bigint DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
+    p_copy_version bigint DEFAULT NULL, p_copy_times tstzrange DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
@@ -2359,7 +2367,7 @@ BEGIN
 
     -- What needs no lock comes first, because a crowd waits for all that follows its turn.
     decided_at := v_call.began_at;
-    IF version IS DISTINCT FROM p_copy_version THEN
+    IF NOT pglimit.copy_is_current(v_call, p_copy_version, p_copy_times) THEN
         p_max_requests := ARRAY[NULL::bigint];
         FOR v_last IN
             SELECT d.last FROM (SELECT unnest(p_request_keys), unnest(p_ends)) AS d (key, last),
@@ -2759,7 +2767,8 @@ BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
             v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
             PERFORM pglimit.spend_together_v2(
-                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_copy_version => v_version,
+                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL,
+                p_copy_version => v_version, p_copy_times => '(,)',
                 p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_keys => v_keys, p_meter_of => '{1}',
                 p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL, p_max_requests => ARRAY[NULL::bigint], p_costs => '{1}');
@@ -6222,6 +6231,7 @@ BEGIN
     DROP FUNCTION pglimit.batch_rows;
     DROP TYPE pglimit.spent;
     DROP FUNCTION pglimit.limits_in_force;
+    DROP FUNCTION pglimit.copy_is_current;
     DROP FUNCTION pglimit.begin_call;
     DROP FUNCTION pglimit.suspended_policies;
     DROP FUNCTION pglimit.take_turn;

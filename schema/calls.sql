@@ -68,6 +68,12 @@ BEGIN
     RETURN ROW(v_version, v_suspended, v_horizon, NOT v_is_clean, v_waited, pglimit.clock())::pglimit.call;
 END $$;
 
+-- Whether a call may rely on what its instance has taken from its copy of the overrides and
+-- blocks. Nothing that the instance has used expires within p_times.
+CREATE FUNCTION pglimit.copy_is_current(p_call pglimit.call, p_version bigint, p_times tstzrange) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN ((p_call).version = p_version AND p_times @> (p_call).began_at) IS TRUE;
+
 -- The limit in force for each item. An instance passes those that it knows from its copy of the
 -- overrides in p_known, and this looks up the others. p_counter_of is NULL if each item is a counter.
 CREATE FUNCTION pglimit.limits_in_force(

@@ -14,7 +14,7 @@
 -- A cost of 0 spends nothing, but needs room for 1. p_mode is as for take_counters.
 --
 -- A caller whose copy of the overrides shows none of the requests to be blocked passes that
--- copy's version, and the limits that it knows. Both count only while that version is the last.
+-- copy's version, and the limits that it knows. They count only if the copy is current.
 CREATE FUNCTION pglimit.decide_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text,
     -- for each meter
@@ -27,7 +27,7 @@ CREATE FUNCTION pglimit.decide_v2(
     p_holders bigint[], p_zones text[], p_anchors timestamptz[],
     -- for each request, its key and its last item
     p_request_keys text[], p_ends integer[],
-    p_copy_version bigint DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
+    p_copy_version bigint DEFAULT NULL, p_copy_times tstzrange DEFAULT NULL, p_max_requests bigint[] DEFAULT NULL)
 RETURNS TABLE (decided_at timestamptz, version bigint, suspended text[], waited interval,
                item integer, verdict text, max_count bigint, remaining bigint, resets_at timestamptz,
                generation bigint, total bigint, state bigint[], burst_state bigint[], spilled boolean, locker bigint)
@@ -64,7 +64,7 @@ BEGIN
 
     -- What needs no lock comes first, because a crowd waits for all that follows its turn.
     decided_at := v_call.began_at;
-    IF version IS DISTINCT FROM p_copy_version THEN
+    IF NOT pglimit.copy_is_current(v_call, p_copy_version, p_copy_times) THEN
         p_max_requests := ARRAY[NULL::bigint];
         FOR v_last IN
             SELECT d.last FROM (SELECT unnest(p_request_keys), unnest(p_ends)) AS d (key, last),

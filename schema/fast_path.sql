@@ -5,7 +5,7 @@
 -- those in no particular order, and leaves the others to decide_v2.
 --
 -- The caller passes the limits that it knows from its copy of the overrides, and leaves out
--- requests that are blocked. So nothing is spent unless p_copy_version is still the last version.
+-- requests that are blocked. So nothing is spent unless that copy is current.
 
 CREATE TYPE pglimit.spent AS (
     decided_at timestamptz, version bigint, suspended text[], waited interval,
@@ -49,18 +49,20 @@ BEGIN
 END $$;
 
 -- Whether the limits that the caller has passed need limits_to_spend_under. Most calls are spared it.
-CREATE FUNCTION pglimit.needs_look_ups(p_version bigint, p_has_resets boolean, p_copy_version bigint, p_known bigint[]) RETURNS boolean
+CREATE FUNCTION pglimit.needs_look_ups(p_call pglimit.call, p_copy_version bigint, p_copy_times tstzrange, p_known bigint[])
+RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN p_has_resets OR p_version IS DISTINCT FROM p_copy_version OR array_position(p_known, NULL) > 0;
+RETURN (p_call).has_resets OR NOT pglimit.copy_is_current(p_call, p_copy_version, p_copy_times) OR array_position(p_known, NULL) > 0;
 
 -- The limit in force for each counter, or NULL for one that the fast path must leave out.
 CREATE FUNCTION pglimit.limits_to_spend_under(
-    p_call pglimit.call, p_copy_version bigint, p_meters text[], p_policies text[], p_per_key boolean[], p_limits bigint[],
+    p_call pglimit.call, p_copy_version bigint, p_copy_times tstzrange,
+    p_meters text[], p_policies text[], p_per_key boolean[], p_limits bigint[],
     p_keys text[], p_meter_of integer[], p_workspaces text[], p_plans text[], p_plan_limits bigint[], p_known bigint[])
 RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF p_call.version IS DISTINCT FROM p_copy_version THEN
+    IF NOT pglimit.copy_is_current(p_call, p_copy_version, p_copy_times) THEN
         RETURN NULL;
     ELSIF array_position(p_known, NULL) > 0 THEN
         p_known := pglimit.limits_in_force(p_policies, p_per_key, p_limits, p_keys, p_meter_of, NULL,

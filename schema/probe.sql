@@ -21,7 +21,8 @@ BEGIN
         FOREACH v_algorithm IN ARRAY p_algorithms LOOP
             v_meters := ARRAY['probe/key/' || v_algorithm || '/86400/'];
             PERFORM pglimit.spend_together_v2(
-                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL, p_copy_version => v_version,
+                p_lock_timeout => p_lock_timeout, p_clean_version => -1, p_turn => NULL, p_turn_timeout => NULL,
+                p_copy_version => v_version, p_copy_times => '(,)',
                 p_meters => v_meters, p_policies => '{probe}', p_per_key => '{t}', p_spans => '{24 hours}', p_limits => '{2}',
                 p_capacities => NULL, p_algorithms => ARRAY[v_algorithm], p_keys => v_keys, p_meter_of => '{1}',
                 p_workspaces => NULL, p_plans => NULL, p_plan_limits => NULL, p_max_requests => ARRAY[NULL::bigint], p_costs => '{1}');

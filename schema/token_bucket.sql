@@ -120,7 +120,7 @@ END $$;
 
 -- The fast path.
 CREATE FUNCTION pglimit.spend_token_bucket_v2(
-    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint,
+    p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
     p_meters text[], p_policies text[], p_per_key boolean[], p_spans interval[], p_limits bigint[], p_capacities bigint[], p_algorithms text[],
     -- for each counter
@@ -143,8 +143,8 @@ BEGIN
         v_tokens[m] := pglimit.span_micros(p_spans[m]);
     END LOOP;
 
-    IF pglimit.needs_look_ups(v_call.version, v_call.has_resets, p_copy_version, p_max_requests) THEN
-        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_meters, p_policies, p_per_key, p_limits,
+    IF pglimit.needs_look_ups(v_call, p_copy_version, p_copy_times, p_max_requests) THEN
+        p_max_requests := pglimit.limits_to_spend_under(v_call, p_copy_version, p_copy_times, p_meters, p_policies, p_per_key, p_limits,
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 

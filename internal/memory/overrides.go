@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/pglimit/pglimit/internal/core"
 )
@@ -104,40 +103,31 @@ func (o *Overrides) Blocked(r *core.Request, at core.Time) bool {
 // InForce is limit_in_force: the override of the key, of its workspace or of its plan, the
 // request's own limit, or the policy's. An override that means "at least" only raises what follows it.
 func (o *Overrides) InForce(r *core.Request, it *core.Item, at core.Time) int64 {
-	limit, _ := o.resolve(r, it, at)
+	limit, _ := o.InForceDuring(r, it, at, at)
 	return limit
 }
 
-// ClockMargin is how wrong an estimate of the database's time may be when it is taken to show that something has expired.
-const ClockMargin = time.Minute
-
-// Certain returns the limit in force, unless that depends on whether an override has expired
-// yet, which only the database's clock can tell. at is an estimate of its time.
-func (o *Overrides) Certain(r *core.Request, it *core.Item, at core.Time) (limit int64, certain bool) {
-	limit, temporary := o.resolve(r, it, at.Add(-ClockMargin))
-	return limit, !temporary
-}
-
-// resolve also reports whether a temporary override has had a part in the limit.
-func (o *Overrides) resolve(r *core.Request, it *core.Item, at core.Time) (limit int64, temporary bool) {
+// InForceDuring is InForce at some time from one to the other. It is not certain if an override expires between them.
+func (o *Overrides) InForceDuring(r *core.Request, it *core.Item, from, to core.Time) (limit int64, certain bool) {
 	subjects := [...]string{r.Key, r.Workspace, r.Plan}
 	if it.Policy.Per != core.PerKey {
 		subjects[0] = ""
 	}
+	certain = true
 	o.mu.RLock()
 	defer o.mu.RUnlock()
 	for kind, name := range subjects {
 		for _, v := range o.of[kind][name] {
-			if v.policy != it.Policy.Name || !v.livesAt(at) {
+			if v.policy != it.Policy.Name || !v.livesAt(from) {
 				continue
 			}
-			if limit, temporary = max(limit, v.limit), temporary || v.temporary; !v.atLeast {
-				return limit, temporary
+			if limit, certain = max(limit, v.limit), certain && v.livesAt(to); !v.atLeast {
+				return limit, certain
 			}
 		}
 	}
 	if it.PlanLimit != core.NoPlan {
-		return max(limit, it.PlanLimit), temporary
+		return max(limit, it.PlanLimit), certain
 	}
-	return max(limit, it.Policy.Limit), temporary
+	return max(limit, it.Policy.Limit), certain
 }

@@ -15,6 +15,7 @@ type callArrays struct {
 	lockTimeout, turnTimeout, mode string
 	cleanVersion                   int64
 	copyVersion                    pgtype.Int8
+	copyTimes                      pgtype.Range[time.Time]
 	turn                           pgtype.Int4
 
 	// The counter that the call asks most often for, and how often.
@@ -57,6 +58,7 @@ func (c *callArrays) args(names ...string) []arg {
 	all := []arg{
 		{"mode", pgtype.TextOID, &c.mode},
 		{"copy_version", pgtype.Int8OID, &c.copyVersion},
+		{"copy_times", pgtype.TstzrangeOID, &c.copyTimes},
 		{"meters", pgtype.TextArrayOID, &m.names},
 		{"policies", pgtype.TextArrayOID, &m.policyNames},
 		{"per_key", pgtype.BoolArrayOID, &m.perKey},

@@ -16,6 +16,10 @@ import (
 // without the copy, and if the answers differ from what it holds, it is reloaded.
 const auditEvery = 10 * time.Second
 
+// Only the database's clock tells when an override or block expires. A call may take it from the copy
+// unless its expiry is this close to the estimated time, and the database checks that estimate.
+const clockMargin = 2 * time.Second
+
 // A CopyLabel describes the copy, which holds every block.
 type CopyLabel struct {
 	Version  int64
@@ -54,13 +58,14 @@ type copyView struct {
 	overrides *memory.Overrides
 	label     *CopyLabel  // nil unless the copy is current
 	version   pgtype.Int8 // NULL unless the batch relies on it
-	now       core.Time
+	from, to  core.Time   // between which the database's time should be
 	audited   time.Time
 }
 
 // renew begins a batch.
 func (v *copyView) renew(s *Store) {
-	v.label, v.version, v.now = s.currentLabel(), pgtype.Int8{}, s.Now()
+	now := s.Now()
+	v.label, v.version, v.from, v.to = s.currentLabel(), pgtype.Int8{}, now.Add(-clockMargin), now.Add(clockMargin)
 	switch {
 	case v.label == nil:
 	case time.Since(v.audited) > s.config.Scale(auditEvery):
@@ -70,15 +75,21 @@ func (v *copyView) renew(s *Store) {
 	}
 }
 
+// passTo lets a call rely on the copy.
+func (v *copyView) passTo(c *callArrays) {
+	c.copyVersion = v.version
+	c.copyTimes = pgtype.Range[time.Time]{Lower: v.from.UTC(), Upper: v.to.UTC(), LowerType: pgtype.Inclusive, UpperType: pgtype.Inclusive, Valid: true}
+}
+
 // showsUnblocked reports whether the database need not look for a block.
 func (v *copyView) showsUnblocked(r *core.Request) bool {
-	return v.version.Valid && !v.overrides.Blocked(r, v.now.Add(-memory.ClockMargin))
+	return v.version.Valid && !v.overrides.Blocked(r, v.from)
 }
 
 // limit returns the limit in force, or NULL if the database has to look it up.
 func (v *copyView) limit(r *core.Request, it *core.Item) (limit pgtype.Int8) {
 	if v.version.Valid && v.label.Complete {
-		limit.Int64, limit.Valid = v.overrides.Certain(r, it, v.now)
+		limit.Int64, limit.Valid = v.overrides.InForceDuring(r, it, v.from, v.to)
 	}
 	return limit
 }

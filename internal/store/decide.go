@@ -34,7 +34,7 @@ func newDecideCall() *decideCall {
 	c := new(decideCall)
 	args := c.args("mode", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms", "lockouts", "shadow",
 		"burst_factors", "keys", "meter_of", "counter_of", "burst_of", "workspaces", "plans", "plan_limits", "costs", "holders", "zones", "anchors",
-		"request_keys", "ends", "copy_version", "max_requests")
+		"request_keys", "ends", "copy_version", "copy_times", "max_requests")
 	c.statement = newStatement("decide_v2", append(args, arg{"bursts", pgtype.Int4OID, &c.burstRows}), c.columns(),
 		[]column{
 			{"item", &c.item}, {"verdict", &c.verdict}, {"max_count", &c.row.limit}, {"remaining", &c.row.remaining},
@@ -54,7 +54,8 @@ func newDecideCall() *decideCall {
 func (s *session) decide(numbers []int, mode lockMode) error {
 	c := s.deciding
 	c.fill(s.batch, numbers)
-	c.burstRows, c.copyVersion = int4(len(c.bursts)), s.copy.version
+	c.burstRows = int4(len(c.bursts))
+	s.copy.passTo(&c.callArrays)
 	for _, n := range numbers {
 		r := s.batch[n]
 		c.copyVersion.Valid = c.copyVersion.Valid && s.copy.showsUnblocked(r)

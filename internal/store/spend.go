@@ -48,7 +48,7 @@ type spentRow struct {
 
 func newSpendCall() *spendCall {
 	c := &spendCall{alone: make(map[core.Algorithm]*statement)}
-	args := c.args("copy_version", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms",
+	args := c.args("copy_version", "copy_times", "meters", "policies", "per_key", "spans", "limits", "capacities", "algorithms",
 		"keys", "meter_of", "workspaces", "plans", "plan_limits", "max_requests", "costs")
 	columns := []column{
 		{"key", &c.key}, {"meter", &c.meter}, {"max_requests", &c.row.limit}, {"remaining", &c.row.remaining},
@@ -172,7 +172,7 @@ func (c *spendCall) merge(batch []*core.Request, numbers, rest []int, known *cop
 	c.items = slices.DeleteFunc(c.items, func(it askedItem) bool { return c.unmerged[it.n] })
 
 	c.clear()
-	c.copyVersion = known.version
+	known.passTo(&c.callArrays)
 	for run := range c.byCounter {
 		cost := int64(0)
 		for _, it := range run {
