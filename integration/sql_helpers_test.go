@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -118,6 +119,23 @@ func (s *sqlSite) end(finish func(context.Context) error) {
 	s.t.Helper()
 	if err := finish(s.t.Context()); err != nil {
 		s.t.Fatal(err)
+	}
+}
+
+// startWaiting returns once a call of allow waits for a lock. finish gives its answer, and commits.
+func (s *sqlSite) startWaiting(r pglimit.Request) (finish func() pglimit.Decision) {
+	s.t.Helper()
+	tx := s.begin(`SET lock_timeout = '1min'`)
+	var d pglimit.Decision
+	var waiter sync.WaitGroup
+	waiter.Go(func() { d = s.ask(tx, "allow", r) })
+	awaitCondition(s.t, 30*time.Second, "the caller waits", func() bool {
+		return testdb.Value[bool](s.t, s.db.Pool, `SELECT pg_blocking_pids($1) <> '{}'`, tx.Conn().PgConn().PID())
+	})
+	return func() pglimit.Decision {
+		waiter.Wait()
+		s.end(tx.Commit)
+		return d
 	}
 }
 

@@ -3,12 +3,14 @@ package integration_test
 import (
 	"errors"
 	"fmt"
-	"sync"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pglimit/pglimit/internal/core"
 	"github.com/pglimit/pglimit/internal/testdb"
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -94,18 +96,38 @@ func TestSQLOpenTransactionHoldsOnlyItsOwnCounters(t *testing.T) {
 	}
 	hasty.Close()
 
-	patient := s.begin(`SET lock_timeout = '1min'`)
-	var waiter sync.WaitGroup
-	waiter.Go(func() {
-		if d := s.ask(patient, "allow", held); d.Allowed {
-			t.Errorf("the caller who waited got %+v, want a denial", d)
-		}
-	})
-	awaitCondition(t, 30*time.Second, "the caller waits", func() bool {
-		return testdb.Value[bool](t, s.db.Pool, `SELECT pg_blocking_pids($1) <> '{}'`, patient.Conn().PgConn().PID())
-	})
+	finish := s.startWaiting(held)
 	s.end(tx.Commit)
-	waiter.Wait()
+	if d := finish(); d.Allowed {
+		t.Errorf("the caller who waited got %+v, want a denial", d)
+	}
+}
+
+// A call that waits for one of its counters has locked just those that come before it in Go's order.
+func TestSQLLocksCountersInTheOrderThatGoDoes(t *testing.T) {
+	t.Parallel()
+	s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(50)})
+	r := inAcme("b", "write", "bucket", "shared", "weekly", "rolling", "monthly", "default")
+	s.allow(r)
+	rows, _ := s.db.Pool.Query(t.Context(), `SELECT key, m.* FROM pglimit.counters, pglimit.parse_meter(meter) AS m`)
+	counters, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (c core.Counter, err error) {
+		var d core.Definition
+		err = row.Scan(&c.Subject, &d.Name, &d.Per, &d.Algorithm, nil, nil)
+		c.Policy = core.NewPolicy(0, d)
+		return c, err
+	})
+	if err != nil || len(counters) != len(r.Policies) {
+		t.Fatalf("got %d counters, %v", len(counters), err)
+	}
+	slices.SortFunc(counters, core.Counter.Compare)
+
+	for n, counter := range counters {
+		holder := holdTransaction(t, s.db.URL, `SELECT FROM pglimit.counters WHERE meter LIKE '`+counter.Policy.Name+`/%' FOR UPDATE`)
+		finish := s.startWaiting(r)
+		expectValue(t, s.db, len(counters)-n-1, `SELECT count(*) FROM (SELECT FROM pglimit.counters FOR UPDATE SKIP LOCKED) AS free`)
+		s.end(holder.Rollback)
+		finish()
+	}
 }
 
 func TestSQLDenialsHoldUpNobody(t *testing.T) {

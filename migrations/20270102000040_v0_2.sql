@@ -5346,7 +5346,8 @@ BEGIN
     v_keys := v_subjects;
     IF b > 1 THEN
         SELECT array_agg(m), array_agg(v_subjects[m]) INTO v_meter_of, v_keys
-        FROM (SELECT m FROM generate_series(1, b) AS m ORDER BY m > n, v_subjects[m] COLLATE "C", v_meters[m] COLLATE "C") AS sorted;
+        FROM (SELECT m FROM generate_series(1, b) AS m
+              ORDER BY m > n, v_algorithms[m] COLLATE "C", v_subjects[m] COLLATE "C", v_meters[m] COLLATE "C") AS sorted;
     END IF;
     FOR i IN 1 .. n LOOP
         v_counter_of[i] := array_position(v_meter_of, i);
