@@ -248,3 +248,17 @@ func TestSQLCountsAFloodOfKeysTogether(t *testing.T) {
 		SELECT concat_ws(' ', count(*), sum(denied) FILTER (WHERE key = '(others)'), sum(denied) FILTER (WHERE key = 'key999')) FROM pglimit.denials`)
 	expectValue(t, s.db, "0", `SELECT count(*)::text FROM pglimit.pending_denials`)
 }
+
+func TestSQLTakesTheFastPathUnderOnePolicy(t *testing.T) {
+	t.Parallel()
+	s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(5)})
+	s.allow(inAcme("a", "monthly")) // which opens the period
+	tx := holdTransaction(t, s.db.AdminURL, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET track_functions = pl`)
+	for _, policy := range []string{"default", "rolling", "bucket", "monthly"} {
+		s.ask(tx, "allow", inAcme("a", policy))
+	}
+	const called = `SELECT string_agg(funcname, ' ' ORDER BY funcname) FROM pg_stat_xact_user_functions WHERE funcname LIKE '%v2'`
+	if got, want := testdb.Value[string](t, tx, called), "spend_fixed_v2 spend_quota_v2 spend_rolling_v2 spend_token_bucket_v2"; got != want {
+		t.Errorf("the calls were %q, want %q", got, want)
+	}
+}

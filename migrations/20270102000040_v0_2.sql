@@ -5276,17 +5276,67 @@ $file$; END $migration$;
 -- allow.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Decisions for callers in any language. These functions do what the Go limiter does around
--- decide_v2: they lay out one request from the declared policies, and sum up its reply.
+-- Decisions for callers in any language. These functions do what the Go limiter does around its
+-- entry points: they lay out one request from the declared policies, and sum up the reply.
 
 CREATE TYPE pglimit.decision AS (
     allowed boolean, policy text, max_requests bigint, remaining bigint, resets_at timestamptz, retry_after bigint,
     window_seconds bigint, never_fits boolean, blocked boolean, burst_remaining bigint, shadow_denied text);
 COMMENT ON TYPE pglimit.decision IS 'The answer of pglimit.allow or pglimit.peek. It describes the limit that binds.';
 
--- What decide_v2 says of one policy. A shadow is also a policy that is suspended.
+-- What a decision says of one policy. A shadow is also a policy that is suspended.
 CREATE TYPE pglimit.item_result AS (
     decided_at timestamptz, shadow boolean, verdict text, max_requests bigint, remaining bigint, resets_at timestamptz, span_micros bigint);
+
+-- Tries the algorithm's fast path for a request under one policy. Returns NULL if that has not spent its cost.
+CREATE FUNCTION pglimit.spend_one(
+    p_lock_timeout text, p pglimit.policies, p_costs bigint[], p_plan_limits bigint[], p_key text, p_workspace text, p_app text, p_plan text)
+RETURNS pglimit.item_result
+LANGUAGE plpgsql AS $$
+DECLARE
+    v_call   pglimit.call := pglimit.begin_call(p_lock_timeout, NULL, NULL, NULL);
+    v_meters text[]       := ARRAY[pglimit.meter_of(p.name, p.per, p.algorithm, pglimit.span_seconds(p), CASE WHEN p.per_app THEN p_app END)];
+    v_spans  interval[]   := ARRAY[pglimit.span_seconds(p) * interval '1 second'];
+    v_keys   text[]       := ARRAY[CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END];
+    v_limits bigint[];
+    s        pglimit.spent;
+BEGIN
+    -- This stands in for the copy of the overrides that an instance has.
+    SELECT ARRAY[l.max_requests] INTO v_limits
+    FROM pglimit.block_in_force(p_key, p_workspace, v_call.began_at) AS b,
+         pglimit.limit_in_force(CASE p.per WHEN 'key' THEN p_key END, p_workspace, p_plan, p.name, p_plan_limits[1], p.max_requests, v_call.began_at) AS l
+    WHERE NOT b.blocked AND (SELECT r.id FROM pglimit.resets r WHERE (r.key, r.meter) = (v_keys[1], v_meters[1]) LIMIT 1) IS NULL;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    v_call.has_resets := false;
+
+    CASE p.algorithm
+    WHEN 'fixed' THEN
+        SELECT * INTO s FROM pglimit.spend_fixed_v2(
+            NULL, NULL, NULL, NULL, v_call.version, '(,)',
+            v_meters, NULL, NULL, v_spans, ARRAY[p.max_requests], ARRAY[p.capacity], ARRAY[p.algorithm],
+            v_keys, '{1}', ARRAY[p_workspace], ARRAY[p_plan], p_plan_limits, v_limits, p_costs, v_call);
+    WHEN 'rolling' THEN
+        SELECT * INTO s FROM pglimit.spend_rolling_v2(
+            NULL, NULL, NULL, NULL, v_call.version, '(,)',
+            v_meters, NULL, NULL, v_spans, ARRAY[p.max_requests], ARRAY[p.capacity], ARRAY[p.algorithm],
+            v_keys, '{1}', ARRAY[p_workspace], ARRAY[p_plan], p_plan_limits, v_limits, p_costs, v_call);
+    WHEN 'token_bucket' THEN
+        SELECT * INTO s FROM pglimit.spend_token_bucket_v2(
+            NULL, NULL, NULL, NULL, v_call.version, '(,)',
+            v_meters, NULL, NULL, v_spans, ARRAY[p.max_requests], ARRAY[p.capacity], ARRAY[p.algorithm],
+            v_keys, '{1}', ARRAY[p_workspace], ARRAY[p_plan], p_plan_limits, v_limits, p_costs, v_call);
+    WHEN 'quota' THEN
+        SELECT * INTO s FROM pglimit.spend_quota_v2(
+            NULL, NULL, NULL, NULL, v_call.version, '(,)',
+            v_meters, NULL, NULL, v_spans, ARRAY[p.max_requests], ARRAY[p.capacity], ARRAY[p.algorithm],
+            v_keys, '{1}', ARRAY[p_workspace], ARRAY[p_plan], p_plan_limits, v_limits, p_costs, v_call);
+    END CASE;
+    -- A quota's total is the start of its period.
+    RETURN CASE WHEN FOUND THEN ROW(s.decided_at, p.shadow OR (p.name = ANY (s.suspended)) IS TRUE, 'fits', s.max_requests, s.remaining,
+                                    s.resets_at, pglimit.micros(s.resets_at) - s.total)::pglimit.item_result END;
+END $$;
 
 -- Decides one request, with names as they are stored, and returns a result for each policy.
 --
@@ -5320,6 +5370,13 @@ DECLARE
     v_keys       text[];
     v_results    pglimit.item_result[];
 BEGIN
+    IF n = 1 AND p_mode = 'wait' AND p_costs[1] > 0 AND (p_policies[1]).lockout_seconds IS NULL THEN
+        v_results := ARRAY[pglimit.spend_one(p_lock_timeout, p_policies[1], p_costs, p_plan_limits, p_key, p_workspace, p_app, p_plan)];
+        IF (v_results[1]).verdict = 'fits' THEN
+            RETURN v_results;
+        END IF;
+    END IF;
+
     FOR i IN 1 .. n LOOP
         p := p_policies[i];
         v_subjects[i]   := CASE p.per WHEN 'key' THEN p_key ELSE p_workspace END;
@@ -6001,6 +6058,7 @@ BEGIN
     DROP FUNCTION pglimit.binding_rank;
     DROP FUNCTION pglimit.is_admitted;
     DROP FUNCTION pglimit.decide_one;
+    DROP FUNCTION pglimit.spend_one;
     DROP TYPE pglimit.item_result;
     DROP TYPE pglimit.decision;
     DROP TRIGGER log ON pglimit.pending_denials;
