@@ -66,7 +66,7 @@ func TestSQLPagePythonAnswersAsTheMiddlewareDoes(t *testing.T) {
 	for _, s := range []*sqlSite{inGo, inPython} {
 		s.db.Exec(t, `SELECT pglimit.set_limit('stopped', 0, 'write'); INSERT INTO pglimit.blocks (key) VALUES ('leaked')`)
 	}
-	keys := []string{"a", "a", "a", "a", "a", "stopped"}
+	keys := []string{"a", "a", "a", "a", "a", "stopped", "leaked"}
 
 	mw, err := httpmw.New(inGo.lim, httpmw.Config{Identify: func(r *http.Request) (httpmw.Caller, error) {
 		return httpmw.Caller{Key: r.URL.Path[1:], Workspace: "acme"}, nil
