@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -23,8 +24,13 @@ const (
 type account struct {
 	key       string // the key's ID; empty for a session
 	workspace string
+	plan      string
 	session   bool
 }
+
+// plans are those that a key can be on, and the first is the default. A real API
+// looks up the plan of the key's customer. Here the key's creator chooses it.
+var plans = []string{"free", "pro"}
 
 // sample is the key of the printed curl line, and the one that the page starts with.
 var sample = account{key: "key_123", workspace: "acme"}
@@ -39,6 +45,7 @@ func accountOf(r *http.Request) account {
 type claims struct {
 	jwt.RegisteredClaims
 	Workspace string `json:"ws"`
+	Plan      string `json:"plan,omitempty"`
 }
 
 // An authority issues credentials, and verifies them without a query.
@@ -49,7 +56,7 @@ func (a authority) sign(c claims) (string, error) {
 }
 
 func (a authority) newSecret(acct account) (string, error) {
-	return a.sign(claims{jwt.RegisteredClaims{Audience: []string{keyAudience}, Subject: acct.key}, acct.workspace})
+	return a.sign(claims{jwt.RegisteredClaims{Audience: []string{keyAudience}, Subject: acct.key}, acct.workspace, acct.plan})
 }
 
 func (a authority) verify(token, audience string) (account, bool) {
@@ -57,7 +64,7 @@ func (a authority) verify(token, audience string) (account, bool) {
 	_, err := jwt.ParseWithClaims(strings.TrimSpace(token), &c,
 		func(*jwt.Token) (any, error) { return a.signingKey, nil },
 		jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Alg()}), jwt.WithAudience(audience))
-	return account{key: c.Subject, workspace: c.Workspace, session: audience == sessionAudience}, err == nil
+	return account{key: c.Subject, workspace: c.Workspace, plan: cmp.Or(c.Plan, plans[0]), session: audience == sessionAudience}, err == nil
 }
 
 // identify ignores a session token that does not verify, so that a key sent
@@ -87,6 +94,7 @@ func (a authority) createKey(w http.ResponseWriter, r *http.Request) error {
 	var in struct {
 		ID        field `json:"id"`
 		Workspace field `json:"workspace"`
+		Plan      field `json:"plan"`
 	}
 	if err := readJSON(w, r, &in); err != nil {
 		return err
@@ -95,7 +103,10 @@ func (a authority) createKey(w http.ResponseWriter, r *http.Request) error {
 	if err := cmp.Or(in.ID.check("id"), in.Workspace.check("workspace")); err != nil {
 		return err
 	}
-	secret, err := a.newSecret(account{key: string(in.ID), workspace: string(in.Workspace)})
+	if in.Plan != "" && !slices.Contains(plans, string(in.Plan)) {
+		return badRequest(`The field "plan" must be one of %s.`, strings.Join(plans, ", "))
+	}
+	secret, err := a.newSecret(account{key: string(in.ID), workspace: string(in.Workspace), plan: string(in.Plan)})
 	if err != nil {
 		return err
 	}
@@ -105,7 +116,7 @@ func (a authority) createKey(w http.ResponseWriter, r *http.Request) error {
 
 func (a authority) createSession(w http.ResponseWriter, _ *http.Request) error {
 	expiry := jwt.NewNumericDate(time.Now().Add(sessionLifetime))
-	token, err := a.sign(claims{jwt.RegisteredClaims{Audience: []string{sessionAudience}, ExpiresAt: expiry}, sample.workspace})
+	token, err := a.sign(claims{jwt.RegisteredClaims{Audience: []string{sessionAudience}, ExpiresAt: expiry}, sample.workspace, sample.plan})
 	if err != nil {
 		return err
 	}

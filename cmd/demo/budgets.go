@@ -14,7 +14,11 @@ import (
 type overview struct {
 	Profile  string   `json:"profile"`
 	Key      string   `json:"key"`
+	Plan     string   `json:"plan,omitempty"`
+	Plans    []string `json:"plans,omitempty"`
 	Degraded bool     `json:"degraded"`
+	Blocked  bool     `json:"blocked"`
+	BlockSQL string   `json:"block_sql"` // blocks the key, or unblocks it
 	Budgets  []budget `json:"budgets"`
 	Routes   []route  `json:"routes"`
 }
@@ -36,7 +40,7 @@ type budget struct {
 	ResetAfterMS int64  `json:"reset_after_ms"`
 	Burst        *burst `json:"burst,omitempty"`
 
-	// SQL raises the limit, or resumes the policy if it is not enforced.
+	// SQL raises the limit, or resumes the policy if it is not enforced. A blocked key has none.
 	SQL string `json:"sql"`
 
 	decision pglimit.Decision
@@ -46,7 +50,8 @@ type budget struct {
 // A route is an example with the number of requests that takes it past its tightest limit.
 type route struct {
 	example
-	Flood int `json:"flood"`
+	Flood   int   `json:"flood"`
+	FloodMS int64 `json:"flood_ms"`
 }
 
 var (
@@ -78,16 +83,21 @@ func (s service) budgets(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 
-	writeJSON(w, http.StatusOK, overview{
-		Profile: s.profile.name, Key: acct.key, Budgets: budgets, Routes: routesOf(s.profile.examples, budgets),
-		Degraded: slices.ContainsFunc(budgets, func(b budget) bool { return b.decision.Degraded }),
-	})
+	o := overview{Profile: s.profile.name, Key: acct.key, Budgets: budgets, Routes: routesOf(s.profile.examples, budgets)}
+	for _, b := range budgets {
+		o.Degraded, o.Blocked = o.Degraded || b.decision.Degraded, o.Blocked || b.decision.Blocked
+	}
+	o.BlockSQL = blockSQL(acct, o.Blocked)
+	if s.profile.hasPlans() {
+		o.Plan, o.Plans = acct.plan, plans
+	}
+	writeJSON(w, http.StatusOK, o)
 	return nil
 }
 
 func (s service) budgetOf(ctx context.Context, acct account, p pglimit.Policy) (budget, error) {
 	d, err := s.limiter.Peek(ctx,
-		pglimit.Request{Key: acct.key, Workspace: acct.workspace, App: exampleApp, Policies: []string{p.Name}})
+		pglimit.Request{Key: acct.key, Workspace: acct.workspace, Plan: acct.plan, App: exampleApp, Policies: []string{p.Name}})
 	if err != nil {
 		return budget{}, err
 	}
@@ -95,13 +105,15 @@ func (s service) budgetOf(ctx context.Context, acct account, p pglimit.Policy) (
 		Policy: p.Name, Algorithm: algorithmNames[p.Algorithm], WindowSeconds: int(p.Window.Seconds()),
 		Period: periodNames[p.Period], Unit: p.Unit, PerWorkspace: p.Per == pglimit.PerWorkspace, PerApp: p.PerApp,
 		Enforced: d.Policy != "", Allowed: d.Allowed, Limit: d.Limit, Remaining: d.Remaining,
-		ResetAfterMS: d.ResetAfter.Milliseconds(), decision: d,
+		ResetAfterMS: d.ResetAfter.Milliseconds(), decision: d, flood: floodSize(p, d.Limit),
 	}
-	if !b.Enforced {
+	switch {
+	case d.Blocked:
+	case !b.Enforced:
 		b.SQL, b.flood = resumeSQL(p), floodSize(p, p.Limit)
-		return b, nil
+	default:
+		b.SQL = raiseSQL(s.subjectSQL(acct, p), p, d.Limit)
 	}
-	b.SQL, b.flood = raiseSQL(acct, p, d.Limit), floodSize(p, d.Limit)
 	if p.Burst.Factor > 0 && d.Limit > 0 {
 		b.Burst = s.burstOf(ctx, acct, p, d)
 	}
@@ -111,7 +123,7 @@ func (s service) budgetOf(ctx context.Context, acct account, p pglimit.Policy) (
 func routesOf(examples []example, budgets []budget) []route {
 	routes := make([]route, len(examples))
 	for i, e := range examples {
-		routes[i] = route{e, maxFlood}
+		routes[i] = route{e, maxFlood, floodTime.Milliseconds()}
 		for _, b := range budgets {
 			if slices.Contains(e.Policies, b.Policy) {
 				routes[i].Flood = min(routes[i].Flood, b.flood)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -87,17 +88,39 @@ func TestRaiseSQLWorksForAnyKey(t *testing.T) {
 	}
 }
 
+func TestBlockSQLWorksForAnyKey(t *testing.T) {
+	t.Parallel()
+	db, demo := start(t, "flat")
+
+	for _, id := range oddNames {
+		secret := demo.NewKey(t, id, "acme")
+		for _, want := range []int{http.StatusForbidden, http.StatusOK} {
+			db.Exec(t, readOverview(t, demo, secret).BlockSQL)
+			eventually(t, "the page shows the edit", func() bool { return readOverview(t, demo, secret).Blocked == (want != http.StatusOK) })
+			eventually(t, "requests obey it", func() bool { return demo.Do(t, request(exportCall, secret)).Status == want })
+		}
+	}
+}
+
 func TestManualShowsThePagesSQL(t *testing.T) {
 	t.Parallel()
-	db, demo := start(t, "tiered")
+	db, demo := start(t, "metered")
 	secret := demo.NewKey(t, sample.key, sample.workspace)
 
-	sql := strings.TrimSpace(doctest.Blocks(t, "docs/demo.md", "sql")[0].Code)
-	if shown := readBudget(t, demo, secret, "standard").SQL; shown != sql {
-		t.Errorf("the page shows %s, and the manual %s", shown, sql)
+	lines := strings.Split(strings.TrimSpace(doctest.Blocks(t, "docs/demo.md", "sql")[0].Code), "\n")
+	run := func(line int, shown string) {
+		t.Helper()
+		if shown != lines[line] {
+			t.Errorf("the page shows %s, and the manual %s", shown, lines[line])
+		}
+		db.Exec(t, lines[line])
 	}
-	db.Exec(t, sql)
-	if limit := demo.Do(t, request(listCall, secret)).Int(t, "X-RateLimit-Limit"); limit != 2000 {
-		t.Errorf("the limit is %d, want 2000", limit)
+	run(0, readBudget(t, demo, secret, ratePolicy).SQL)
+	if limit := demo.Do(t, request(listCall, secret)).Int(t, "X-RateLimit-Limit"); limit != 20 {
+		t.Errorf("the limit is %d, want 20", limit)
 	}
+	run(1, readOverview(t, demo, secret).BlockSQL)
+	eventually(t, "the key is blocked", func() bool { return demo.Do(t, request(listCall, secret)).Status == http.StatusForbidden })
+	run(2, readOverview(t, demo, secret).BlockSQL)
+	eventually(t, "the key is served", func() bool { return demo.Do(t, request(listCall, secret)).Status == http.StatusOK })
 }

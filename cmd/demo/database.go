@@ -33,16 +33,21 @@ func migrate(ctx context.Context, pool *pgxpool.Pool) (signingKey []byte, err er
 	if err := migrations.Up(ctx, pool); err != nil {
 		return nil, err
 	}
-	// Under a stricter level, an instance that waits for the lock would not see
-	// the key that the first one wrote.
-	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, schema); err != nil {
-			return err
-		}
-		return tx.QueryRow(ctx, `SELECT secret FROM demo.signing_key`).Scan(&signingKey)
-	})
-	if err != nil {
+	if err := runAlone(ctx, pool, schema); err != nil {
 		return nil, fmt.Errorf("create the schema demo: %w", err)
 	}
+	if err := pool.QueryRow(ctx, `SELECT secret FROM demo.signing_key`).Scan(&signingKey); err != nil {
+		return nil, fmt.Errorf("read the signing key: %w", err)
+	}
 	return signingKey, nil
+}
+
+// runAlone has instances that start together take turns to run a script. The lock
+// ends with the transaction, which makes it safe behind a pooler. Under a stricter
+// isolation level, an instance that waits would not see what the first one wrote.
+func runAlone(ctx context.Context, pool *pgxpool.Pool, script string) error {
+	return pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtext('pglimit demo schema'));`+script)
+		return err
+	})
 }

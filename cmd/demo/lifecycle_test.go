@@ -134,7 +134,7 @@ func TestStartUpErrorsNameTheCause(t *testing.T) {
 	db := testdb.New(t)
 
 	for _, c := range []struct{ url, args, want string }{
-		{db.URL, "-profile gold", "must be flat or tiered"},
+		{db.URL, "-profile gold", "must be flat, tiered or metered"},
 		{db.URL, "tiered", `unexpected argument "tiered"`},
 		{db.URL, "-addr " + taken.Addr().String(), "choose another address with -addr"},
 		{db.URL, "-timeout 1ms", "Timeout is 1ms, must be from 10ms"},

@@ -1,6 +1,6 @@
 // Demo is a small API behind pglimit, with a live page that shows its limits.
 //
-//	go run ./cmd/demo [-addr 127.0.0.1:8080] [-profile flat|tiered] [-timeout 500ms]
+//	go run ./cmd/demo [-addr 127.0.0.1:8080] [-profile flat|tiered|metered] [-timeout 500ms]
 //
 // It uses the database at DATABASE_URL, or when that is empty a throwaway
 // PostgreSQL, which it deletes on exit.
@@ -46,7 +46,7 @@ func parseFlags() options {
 	flag.StringVar(&opts.addr, "addr", "127.0.0.1:8080", "`host:port` to listen on; port 0 picks a free one")
 	flag.DurationVar(&opts.timeout, "timeout", 500*time.Millisecond, "longest wait of a decision for the database")
 	flag.StringVar(&opts.psql, "psql", "", "`command` to print for opening the database, where plain psql cannot reach it")
-	flag.Func("profile", "`name` of the limits: flat or tiered (default flat)", func(name string) (err error) {
+	flag.Func("profile", "`name` of the limits: flat, tiered or metered (default flat)", func(name string) (err error) {
 		opts.profile, err = profileNamed(name)
 		return err
 	})

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 )
@@ -138,6 +139,18 @@ func TestPageFloodsOnADoubleClick(t *testing.T) {
 	if label := b.text(createRow + ".flood"); label != "Flood 380" {
 		t.Errorf("after a double click on Stop, the button reads %q", label)
 	}
+
+	// The button has the focus, and Enter is held down.
+	// chromedp's KeyEvent would type the character even if the page cancels the key.
+	for _, repeat := range []bool{false, true} {
+		_, err := chromedp.Call(b.ctx, input.DispatchKeyEvent, input.DispatchKeyEventParams{
+			Type: input.DispatchKeyEventTypeKeyDown, Key: "Enter", Text: "\r", AutoRepeat: new(repeat),
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	b.await(createRow+".flood", "Stop")
 }
 
 func TestPageIsTrueOfAZeroLimitAndASuspension(t *testing.T) {
@@ -200,20 +213,4 @@ func TestPageInHebrewOnANarrowScreen(t *testing.T) {
 	b.screenshot("narrow-hebrew")
 	b.do(chromedp.EmulateViewport(1200, 800))
 	b.screenshot("wide-hebrew")
-}
-
-func TestPagePictureForTheManual(t *testing.T) {
-	if *screenshots == "" {
-		t.Skip("only with -screenshots")
-	}
-	_, demo := start(t, "tiered")
-	b := open(t, demo.URL, 1200, 800)
-
-	b.click(exportRow + ".send")
-	for _, row := range []string{createRow, listRow} {
-		b.flood(row)
-		time.Sleep(3 * time.Second)
-	}
-	b.await("#status", "429 Too Many Requests")
-	b.screenshot("demo")
 }

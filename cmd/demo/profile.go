@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-chi/chi/v5"
+
 	"github.com/pglimit/pglimit/httpmw"
 	"github.com/pglimit/pglimit/pglimit"
 )
@@ -16,16 +18,21 @@ const officeEvents = "office.events"
 type profile struct {
 	name     string
 	policies []pglimit.Policy
-	http     httpmw.Config // all but Identify
-	examples []example     // the live page's rows
+	plansSQL string           // gives the plans their limits, if the profile has plans
+	http     httpmw.Config    // all but Identify
+	routes   func(chi.Router) // those under /v1 that differ between profiles
+	examples []example        // the live page's rows
 }
+
+func (p profile) hasPlans() bool { return p.plansSQL != "" }
 
 // flat is what a team gets with no configuration: 600 requests a minute for
 // each key.
 func flat() profile {
 	return profile{
-		name: "flat",
-		http: httpmw.Config{Body: httpmw.EnvelopeBody},
+		name:   "flat",
+		http:   httpmw.Config{Body: httpmw.EnvelopeBody},
+		routes: quickRoutes,
 		examples: []example{
 			listCall.under(pglimit.DefaultPolicy),
 			createCall.under(pglimit.DefaultPolicy),
@@ -49,6 +56,7 @@ func tiered() profile {
 				{Method: http.MethodPost, Pattern: "/v1/office/events", Also: []string{officeEvents}},
 			},
 		},
+		routes: quickRoutes,
 		examples: []example{
 			listCall.under(httpmw.TierStandard),
 			createCall.under(httpmw.TierWrite),
@@ -59,11 +67,16 @@ func tiered() profile {
 	}
 }
 
+func quickRoutes(r chi.Router) {
+	r.Post("/{app}/export", acknowledge)
+	r.Post("/office/events", acknowledge)
+}
+
 func profileNamed(name string) (profile, error) {
-	for _, p := range []profile{flat(), tiered()} {
+	for _, p := range []profile{flat(), tiered(), metered()} {
 		if strings.EqualFold(strings.TrimSpace(name), p.name) {
 			return p, nil
 		}
 	}
-	return profile{}, errors.New("must be flat or tiered")
+	return profile{}, errors.New("must be flat, tiered or metered")
 }

@@ -61,15 +61,14 @@ func (s service) routes() (http.Handler, error) {
 		r.Get("/{app}/documents", handle(docs.list))
 		r.Post("/{app}/documents", s.keys.InTx(docs.create))
 		r.Delete("/{app}/documents/{id}", handle(docs.remove))
-		r.Post("/{app}/export", acknowledge)
-		r.Post("/office/events", acknowledge)
+		s.profile.routes(r)
 	})
 	return r, limit.Check(r)
 }
 
 func identify(r *http.Request) (httpmw.Caller, error) {
 	acct := accountOf(r)
-	return httpmw.Caller{Key: acct.key, Workspace: acct.workspace, App: appOf(r), Exempt: acct.session}, nil
+	return httpmw.Caller{Key: acct.key, Workspace: acct.workspace, Plan: acct.plan, App: appOf(r), Exempt: acct.session}, nil
 }
 
 // appOf reads the path itself, because the limiter runs before chi fills in {app}.

@@ -48,6 +48,7 @@ func TestBadRequestsNameTheCause(t *testing.T) {
 		{call{"POST", "/demo/keys", `{"id":"  "}`}, 400, `\"id\" has 0 bytes`},
 		{call{"POST", "/demo/keys", `{"id":7}`}, 400, `\"id\" must be a string`},
 		{call{"POST", "/demo/keys", `{"id":"k","workspace":"` + strings.Repeat("w", 2001) + `"}`}, 400, `\"workspace\" has 2001 bytes`},
+		{call{"POST", "/demo/keys", `{"id":"k","plan":"gold"}`}, 400, `\"plan\" must be one of free, pro`},
 		{call{"POST", "/demo/keys", strings.Repeat(" ", maxBodyBytes+1)}, 413, "at most 65536 bytes"},
 		{call{"POST", "/v1/office/documents", `{}`}, 400, `\"title\" has 0 bytes`},
 		{call{"POST", "/v1/office/documents", `{"title":"a\u0000"}`}, 400, "NUL"},

@@ -1,7 +1,3 @@
--- Instances that start together take turns. The lock ends with the transaction,
--- which makes it safe behind a pooler.
-SELECT pg_advisory_xact_lock(hashtext('pglimit demo schema'));
-
 DO $$
 BEGIN
   IF to_regclass('demo.signing_key') IS NOT NULL THEN

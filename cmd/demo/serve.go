@@ -44,6 +44,13 @@ func serve(ctx context.Context, opts options, listener net.Listener, databaseURL
 	}
 	defer limiter.Close()
 
+	// A plan can name only policies that the limiter has declared.
+	if opts.profile.hasPlans() {
+		if err := runAlone(ctx, pool, opts.profile.plansSQL); err != nil {
+			return fmt.Errorf("write the plans: %w", err)
+		}
+	}
+
 	keys, err := idempotency.New(ctx, pool, idempotency.Config{
 		Scope:           func(r *http.Request) string { return accountOf(r).workspace },
 		MaxRequestBytes: maxBodyBytes,

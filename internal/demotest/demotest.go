@@ -31,7 +31,7 @@ type Options struct {
 	// a throwaway server of its own.
 	DatabaseURL string
 
-	// Profile is "flat", the default, or "tiered".
+	// Profile is "flat", the default, "tiered" or "metered".
 	Profile string
 
 	// Addr is a free loopback port unless set. To restart a demo where it was,

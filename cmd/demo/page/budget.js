@@ -50,6 +50,7 @@ function countdown({ algorithm, enforced, allowed, limit, remaining, reset_after
   if (limit === 0) return text.zeroLimit;
   if (algorithm === "concurrent") return text.inProgress(limit - remaining);
   if (!allowed) return text.retryIn(duration(reset_after_ms - age));
+  if (algorithm === "bucket") return remaining === limit ? text.full : text.refilling;
   return remaining === limit ? text.unused : text.moreIn(duration(reset_after_ms - age));
 }
 
@@ -61,7 +62,7 @@ function burstNote({ size, seconds, left, closes_after_ms, next_after_ms }, age)
 
 // duration rounds up, in the largest unit of which there are at least two.
 function duration(millis) {
-  const seconds = Math.max(0, Math.ceil(millis / 1000));
+  const seconds = Math.max(1, Math.ceil(millis / 1000));
   const units = Object.entries({ days: 86400, hours: 3600, minutes: 60 });
   const [unit, size] = units.find(([, size]) => seconds >= 2 * size) ?? ["seconds", 1];
   return `${Math.ceil(seconds / size)}\u00a0${text[unit]}`;

@@ -32,6 +32,8 @@ export const english = {
   hours: "h",
   days: "days",
   unused: "unused",
+  full: "full",
+  refilling: "refilling",
   suspended: "suspended: nothing is denied",
   zeroLimit: "the limit is 0: waiting will not help",
   blocked: "blocked",

@@ -32,6 +32,8 @@ export const hebrew = {
   hours: "שע׳",
   days: "ימים",
   unused: "לא נוצלה",
+  full: "הדלי מלא",
+  refilling: "הדלי מתמלא",
   suspended: "מושהית: אף בקשה אינה נדחית",
   zeroLimit: "המכסה היא 0: המתנה לא תעזור",
   blocked: "חסום",

@@ -17,10 +17,9 @@ export function drawStatements({ budgets, plan, blocked, block_sql }) {
   const { enforced, sql } = budgets.find((budget) => budget.policy === byID("sql-policy").value);
   byID("sql").parentElement.hidden = !sql;
   setText(byID("sql-purpose"), !enforced ? text.resume : plan ? text.raisePlan(plan) : text.raise);
-  setText(byID("sql"), sql ?? "");
-  byID("block-sql").parentElement.hidden = !block_sql;
+  setText(byID("sql"), sql);
   setText(byID("block-purpose"), blocked ? text.unblock : text.block);
-  setText(byID("block-sql"), block_sql ?? "");
+  setText(byID("block-sql"), block_sql);
 }
 
 export async function copyStatement(button) {

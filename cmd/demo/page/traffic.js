@@ -4,9 +4,6 @@ import { callRoute } from "./api.js";
 import { clearChart, record } from "./chart.js";
 import { sleep } from "./util.js";
 
-// A flood is spread over a few seconds: slow enough to watch, and quick enough to fit in a burst.
-const floodMillis = 5000;
-
 // Browsers open six connections to a host, and one is left for reading budgets.
 const connections = 5;
 
@@ -61,7 +58,7 @@ export class Traffic {
     const running = () => this.#floods.get(position) === flood;
     const caller = async () => {
       while (running() && flood.sent < route.flood) {
-        const early = flood.start + (floodMillis * flood.sent++) / route.flood - performance.now();
+        const early = flood.start + (route.flood_ms * flood.sent++) / route.flood - performance.now();
         if (early > 0) await sleep(early);
         await this.send(route, running);
       }
