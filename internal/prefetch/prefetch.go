@@ -200,25 +200,44 @@ func (p *Prefetcher) learn(j *batch.Job, claims []claim) {
 	}
 }
 
-// retryWithoutLeases asks again for a denied request, if only this instance's own leases may
-// have stood in its way. It gives them back first. If that takes too long, the denial stands.
-func (p *Prefetcher) retryWithoutLeases(ctx context.Context, j *batch.Job, claims []claim) error {
-	var inTheWay []*counter
-	for i := range j.Outcome.Results {
+// leasesInTheWay returns the counters whose leases a denied request needs back, or nil if it
+// would be denied without this instance's leases too.
+func (p *Prefetcher) leasesInTheWay(j *batch.Job, claims []claim) (counters []*counter) {
+	for i, found := range claims {
 		it, result := &j.Request.Items[i], &j.Outcome.Results[i]
 		if result.Shadow || !result.Verdict.Denies() {
 			continue
 		}
-		c, ended := p.find(it), claims[i].ended
-		if c != claims[i].counter {
-			ended = 0
-		}
-		if c == nil || result.Verdict == core.Never || result.Remaining+c.fetched.Load()-ended < max(it.Cost, 1) {
+		c := p.find(it)
+		if c == nil || result.Verdict == core.Never {
 			return nil
 		}
-		inTheWay = append(inTheWay, c)
+		mostHeld := c.fetched.Load()
+		if c == found.counter {
+			mostHeld -= found.ended
+		}
+		if result.Remaining+mostHeld < max(it.Cost, 1) {
+			return nil
+		}
+		counters = append(counters, c)
 	}
 
+	// The database will be asked for all items, so the leases that could have paid are in the way too.
+	for _, found := range claims {
+		if found.lease != nil {
+			counters = append(counters, found.counter)
+		}
+	}
+	return counters
+}
+
+// retryWithoutLeases asks again for a denied request, if only this instance's own leases may
+// have stood in its way. It gives them back first. If that takes too long, the denial stands.
+func (p *Prefetcher) retryWithoutLeases(ctx context.Context, j *batch.Job, claims []claim) error {
+	inTheWay := p.leasesInTheWay(j, claims)
+	if inTheWay == nil {
+		return nil
+	}
 	for _, c := range inTheWay {
 		c.paused.Add(1)
 		defer c.paused.Add(-1)
