@@ -112,7 +112,9 @@ BEGIN
     RETURN QUERY
     WITH changed AS (
         SELECT h.key, h.workspace, h.plan, h.policy
-        FROM pglimit.changes c JOIN pglimit.override_history h ON h.change_id = c.id
+        FROM pglimit.changes c,
+             -- As a plain join, this would read the whole history once statistics have seen one large change.
+             LATERAL (SELECT * FROM pglimit.override_history h WHERE h.change_id = c.id OFFSET 0) AS h
         WHERE c.version > p_version AND (h.kind = 'block' OR h.kind = 'override' AND h.policy = ANY (p_policies))
         LIMIT p_rows
     )
