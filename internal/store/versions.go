@@ -17,6 +17,9 @@ type Version struct {
 	Follows bool // the changes since the copy's version lead to it
 	Clean   bool // no reset is pending and no policy is suspended, both of which end with no new version
 
+	// InFlux means that the last reply told of another version, as it does while a change is committing.
+	InFlux bool
+
 	// Suspended has the end of each suspension among the store's policies, or 0 if it has none.
 	Suspended map[string]core.Time
 }
@@ -33,7 +36,7 @@ func (s *Store) ReadVersion(ctx context.Context, copied int64) (v Version, err e
 		return v, err
 	}
 	v.Suspended = s.markEnds(h.suspended, ends)
-	s.version.Store(h.version)
+	v.InFlux = s.version.Swap(h.version) != h.version
 	s.note(&h, sent, s.config.Clock.Now(), s.config.Policies)
 	if v.Number, v.Clean = h.version, !hasResets && len(h.suspended) == 0; v.Clean {
 		s.cleanVersion.Store(h.version)

@@ -32,6 +32,7 @@ type copyState struct {
 
 	// settled means that there is nothing to read until a reply tells of another change.
 	settled atomic.Bool
+	inFlux  atomic.Bool // see [store.Version]
 }
 
 // Refresh brings the copy of the overrides up to date. It calls rest between its steps.
@@ -47,6 +48,7 @@ func (u *Upkeep) Refresh(ctx context.Context, rest func(time.Duration)) error {
 	if err != nil {
 		return err
 	}
+	c.inFlux.Store(version.InFlux)
 	u.logSuspensions(version.Suspended)
 	switch {
 	case !c.loaded || !version.Follows:

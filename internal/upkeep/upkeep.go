@@ -26,6 +26,10 @@ const (
 	declareEvery = time.Minute
 
 	denialsPerCall = 500
+
+	// Every reply tells of a change while it is committing, which takes long if it waits for a
+	// standby. Meanwhile the pause between two reads of the version doubles within these bounds.
+	shortestPause, longestPause = 2 * time.Millisecond, 250 * time.Millisecond
 )
 
 // Config configures an [Upkeep].
@@ -136,6 +140,7 @@ func (u *Upkeep) WriteDenials(ctx context.Context) (err error) {
 
 func (u *Upkeep) keepInSync(ctx context.Context, ticked <-chan struct{}) {
 	rest := func(d time.Duration) { pgutil.Sleep(ctx, d) }
+	var pause time.Duration
 	for {
 		changed := false
 		select {
@@ -147,7 +152,12 @@ func (u *Upkeep) keepInSync(ctx context.Context, ticked <-chan struct{}) {
 		}
 		began := time.Now()
 		u.sync(ctx, changed, rest)
-		rest(min(pgutil.RestFactor*time.Since(began), time.Second))
+		if u.copy.inFlux.Load() {
+			pause = min(max(2*pause, shortestPause), longestPause)
+		} else {
+			pause = 0
+		}
+		rest(max(min(pgutil.RestFactor*time.Since(began), time.Second), pause))
 	}
 }
 
