@@ -41,8 +41,9 @@ type counter struct {
 
 	remaining atomic.Int64 // in the database, at its latest answer
 
-	// fetched sums the sizes of the leases that were ever asked for, and ended those of which the
-	// database holds no unused part. So fetched, less an earlier ended, bounds what was out in between.
+	// Both are running totals of lease sizes. fetched grows when a lease is asked for, and ended
+	// once it has been refused or its rest given back. So fetched after a call, less ended before
+	// it, is the most that this instance's leases can have held during that call.
 	fetched, ended atomic.Int64
 
 	paused atomic.Int32 // no lease is fetched while it is above 0
@@ -80,7 +81,7 @@ func (c *counter) available() int64 {
 	return c.remaining.Load() + older.unused() + newer.unused()
 }
 
-// missed notes a cost that the database has admitted, in a call that was sent at sent.
+// missed notes a cost that no lease could pay, and that the database has admitted instead.
 func (c *counter) missed(t terms, cost, remaining int64, sent, now core.Instant) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -211,7 +212,7 @@ func (c *counter) end(l *lease) {
 	c.giveBack(l, left, l.receipt.Cost)
 }
 
-// giveBack refunds an amount of a lease. Once that is over, so much of the lease has ended.
+// giveBack refunds an amount of a lease in the background, and then adds ending to c.ended.
 func (c *counter) giveBack(l *lease, amount, ending int64) {
 	windowIsOver := c.Policy.Algorithm == core.Fixed && l.timeAt(c.prefetcher.config.Clock.Now()) >= l.reset
 	if amount == 0 || windowIsOver {

@@ -58,7 +58,7 @@ type lease struct {
 	noted  int64 // how much of its use is in the counter's demand, under the counter's lock
 }
 
-// newLease is for the outcome of an admitted request for size.
+// newLease takes the outcome in which the database has admitted a cost of size.
 func newLease(c *counter, t terms, size int64, o *core.Outcome) *lease {
 	result := &o.Results[0]
 	l := &lease{

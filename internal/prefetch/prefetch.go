@@ -132,8 +132,8 @@ func (p *Prefetcher) claim(r *core.Request, now core.Instant, claims []claim) (_
 	return claims, leased
 }
 
-// mayMissBlock reports whether leases could admit a blocked key. A blocked key gets no lease of
-// its own and a blocked workspace none at all, but all keys share their workspace's.
+// mayMissBlock reports whether leases could admit a blocked key. That takes a request with only
+// workspace policies, because the database does not see the key when it grants their leases.
 func (p *Prefetcher) mayMissBlock(r *core.Request) bool {
 	return r.Key != "" && !slices.ContainsFunc(r.Items, func(it core.Item) bool { return it.Policy.Per == core.PerKey }) &&
 		p.config.MayBeBlocked(r)
