@@ -462,12 +462,14 @@ COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override
 COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
 COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
 
-ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
+ALTER TABLE pglimit.changes ADD COLUMN version bigint, ADD COLUMN erased_version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
 UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
 CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
+CREATE INDEX changes_that_erase ON pglimit.changes (erased_version) WHERE erased_version IS NOT NULL;
 COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides, blocks or suspensions, or reset usage.';
 COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';
+COMMENT ON COLUMN pglimit.changes.erased_version IS 'The highest version whose history this change has deleted, if any.';
 $file$;
 EXCEPTION WHEN dependent_objects_still_exist OR feature_not_supported THEN
     GET STACKED DIAGNOSTICS v_detail = PG_EXCEPTION_DETAIL;
@@ -3132,6 +3134,26 @@ CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
 DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
 
+-- The owner may delete history that an instance has yet to read. That instance must reload its copy.
+CREATE FUNCTION pglimit.note_erased_history() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_change bigint := pglimit.current_change();
+    v_erased bigint := 9e18; -- stands for every version, this transaction's own included
+BEGIN
+    IF TG_OP = 'DELETE' THEN
+        v_erased := (SELECT max(coalesce(c.version, v_erased)) FROM pglimit.changes c WHERE c.id IN (SELECT change_id FROM old_rows));
+    END IF;
+    UPDATE pglimit.changes SET erased_version = greatest(erased_version, v_erased) WHERE id = v_change;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER note_deleted AFTER DELETE ON pglimit.override_history REFERENCING OLD TABLE AS old_rows
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.note_erased_history();
+CREATE TRIGGER note_truncated AFTER TRUNCATE ON pglimit.override_history
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.note_erased_history();
+
 -- A crash, or a commit that fails, leaves the sequence ahead of the last committed version.
 -- No copy would then count as current, so this adds an empty change, which closes the gap.
 CREATE FUNCTION pglimit.close_version_gap() RETURNS void
@@ -3152,7 +3174,8 @@ BEGIN
 END $$;
 
 -- Returns the last committed version. That is read first, so every reset up to it is either
--- pending or carried out. "follows" is false if a failover or a restore has lost the change p_copy_version.
+-- pending or carried out. "follows" is false if a failover or a restore has lost the change
+-- p_copy_version, or if the history of a later one has been deleted.
 CREATE FUNCTION pglimit.read_version_v2(
     p_lock_timeout text, p_copy_version bigint,
     OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean, OUT follows boolean,
@@ -3168,7 +3191,8 @@ BEGIN
     version    := pglimit.committed_version();
     suspended  := pglimit.suspended_policies();
     has_resets := EXISTS (SELECT FROM pglimit.resets);
-    follows    := p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version);
+    follows    := (p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version))
+              AND NOT EXISTS (SELECT FROM pglimit.changes c WHERE c.version > p_copy_version AND c.erased_version > p_copy_version);
     suspended_until := ARRAY(SELECT (SELECT p.suspended_until FROM pglimit.policies p WHERE p.name = s.name)
                              FROM unnest(suspended) WITH ORDINALITY AS s (name, n) ORDER BY s.n);
     IF v_call.version > version THEN
@@ -6184,6 +6208,9 @@ BEGIN
     DROP FUNCTION pglimit.read_version_v2;
     DROP FUNCTION pglimit.committed_version;
     DROP FUNCTION pglimit.close_version_gap;
+    DROP TRIGGER note_truncated ON pglimit.override_history;
+    DROP TRIGGER note_deleted ON pglimit.override_history;
+    DROP FUNCTION pglimit.note_erased_history;
     DROP TRIGGER number ON pglimit.changes;
     DROP FUNCTION pglimit.number_change;
     DROP FUNCTION pglimit.sweep_v2;
@@ -6360,7 +6387,7 @@ DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
 DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
 UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;
 
-ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
+ALTER TABLE pglimit.changes DROP COLUMN version, DROP COLUMN erased_version, RESET (vacuum_truncate);
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history

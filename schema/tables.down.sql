@@ -22,7 +22,7 @@ DELETE FROM pglimit.overrides WHERE plan IS NOT NULL OR at_least;
 DELETE FROM pglimit.override_history WHERE kind <> 'override' OR plan IS NOT NULL OR old_at_least OR new_at_least;
 UPDATE pglimit.policies SET suspended = false WHERE suspended_until IS NOT NULL;
 
-ALTER TABLE pglimit.changes DROP COLUMN version, RESET (vacuum_truncate);
+ALTER TABLE pglimit.changes DROP COLUMN version, DROP COLUMN erased_version, RESET (vacuum_truncate);
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history

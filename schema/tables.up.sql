@@ -183,9 +183,11 @@ COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override
 COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
 COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
 
-ALTER TABLE pglimit.changes ADD COLUMN version bigint, SET (vacuum_truncate = off);
+ALTER TABLE pglimit.changes ADD COLUMN version bigint, ADD COLUMN erased_version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
 UPDATE pglimit.changes SET version = nextval('pglimit.change_versions');
 CREATE UNIQUE INDEX changes_by_version ON pglimit.changes (version) WHERE version IS NOT NULL;
+CREATE INDEX changes_that_erase ON pglimit.changes (erased_version) WHERE erased_version IS NOT NULL;
 COMMENT ON TABLE  pglimit.changes         IS 'Numbers the transactions that edit overrides, blocks or suspensions, or reset usage.';
 COMMENT ON COLUMN pglimit.changes.version IS 'Rises in the order in which they commit.';
+COMMENT ON COLUMN pglimit.changes.erased_version IS 'The highest version whose history this change has deleted, if any.';

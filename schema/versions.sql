@@ -21,6 +21,26 @@ CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
 DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
 
+-- The owner may delete history that an instance has yet to read. That instance must reload its copy.
+CREATE FUNCTION pglimit.note_erased_history() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_change bigint := pglimit.current_change();
+    v_erased bigint := 9e18; -- stands for every version, this transaction's own included
+BEGIN
+    IF TG_OP = 'DELETE' THEN
+        v_erased := (SELECT max(coalesce(c.version, v_erased)) FROM pglimit.changes c WHERE c.id IN (SELECT change_id FROM old_rows));
+    END IF;
+    UPDATE pglimit.changes SET erased_version = greatest(erased_version, v_erased) WHERE id = v_change;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER note_deleted AFTER DELETE ON pglimit.override_history REFERENCING OLD TABLE AS old_rows
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.note_erased_history();
+CREATE TRIGGER note_truncated AFTER TRUNCATE ON pglimit.override_history
+FOR EACH STATEMENT EXECUTE FUNCTION pglimit.note_erased_history();
+
 -- A crash, or a commit that fails, leaves the sequence ahead of the last committed version.
 -- No copy would then count as current, so this adds an empty change, which closes the gap.
 CREATE FUNCTION pglimit.close_version_gap() RETURNS void
@@ -41,7 +61,8 @@ BEGIN
 END $$;
 
 -- Returns the last committed version. That is read first, so every reset up to it is either
--- pending or carried out. "follows" is false if a failover or a restore has lost the change p_copy_version.
+-- pending or carried out. "follows" is false if a failover or a restore has lost the change
+-- p_copy_version, or if the history of a later one has been deleted.
 CREATE FUNCTION pglimit.read_version_v2(
     p_lock_timeout text, p_copy_version bigint,
     OUT decided_at timestamptz, OUT version bigint, OUT suspended text[], OUT has_resets boolean, OUT follows boolean,
@@ -57,7 +78,8 @@ BEGIN
     version    := pglimit.committed_version();
     suspended  := pglimit.suspended_policies();
     has_resets := EXISTS (SELECT FROM pglimit.resets);
-    follows    := p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version);
+    follows    := (p_copy_version = 0 OR EXISTS (SELECT FROM pglimit.changes c WHERE c.version = p_copy_version))
+              AND NOT EXISTS (SELECT FROM pglimit.changes c WHERE c.version > p_copy_version AND c.erased_version > p_copy_version);
     suspended_until := ARRAY(SELECT (SELECT p.suspended_until FROM pglimit.policies p WHERE p.name = s.name)
                              FROM unnest(suspended) WITH ORDINALITY AS s (name, n) ORDER BY s.n);
     IF v_call.version > version THEN
