@@ -92,7 +92,8 @@ func (w window) closedLoop(ctx context.Context, callers int, call callFunc) (sam
 	return w.run(ctx, callers, func(ctx context.Context, caller int, at *stage) (tally, error) {
 		timer := newSampler()
 		calls := 0
-		for n := caller * (drawCount / callers); !at.over.Load(); n++ {
+		// With the same stride, callers that catch up with each other would go on asking for the same keys.
+		for n := caller * (drawCount / callers); !at.over.Load(); n += 2*caller + 1 {
 			timed := timer.due(calls)
 			var start time.Time
 			if timed {
