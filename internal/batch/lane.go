@@ -26,9 +26,12 @@ const (
 // flight. The busier it is, the less each request costs.
 type lane struct {
 	queue   *Queue
+	number  uint64
 	clock   core.Clock
 	decider core.Decider
 	wake    chan struct{}
+
+	progress progress
 
 	// The watchdog finishes jobs whose deadline has passed. One timer for each batch
 	// costs far less than one for each job.
@@ -44,8 +47,8 @@ type lane struct {
 	requests   []*core.Request
 }
 
-func newLane(q *Queue) *lane {
-	ln := &lane{queue: q, clock: q.config.Clock, decider: q.config.NewDecider(), wake: make(chan struct{}, 1)}
+func newLane(q *Queue, number uint64) *lane {
+	ln := &lane{queue: q, number: number, clock: q.config.Clock, decider: q.config.NewDecider(), wake: make(chan struct{}, 1)}
 	ln.watchdog = time.AfterFunc(time.Hour, ln.expire)
 	ln.watchdog.Stop()
 	return ln
@@ -64,6 +67,7 @@ func (ln *lane) enqueue(j *Job) error {
 	}
 	j.deadline.Store(int64(j.Start + ln.queue.config.Timeout))
 	ln.waiting = append(ln.waiting, j)
+	ln.progress.waiting.Add(1)
 	ln.mu.Unlock()
 
 	if ahead == 0 {
@@ -122,7 +126,15 @@ func (ln *lane) send(jobs []*Job, deliver func(int, *core.Outcome)) {
 }
 
 func (ln *lane) deliver(n int, o *core.Outcome) {
+	// Once the first answer is there, the others are about to follow.
+	if ln.progress.inFlight.Load() > 0 {
+		ln.progress.inFlight.Store(0)
+		if o.Waited {
+			ln.queue.crowded.Store(true)
+		}
+	}
 	if o.Err != nil && errors.Is(o.Err, core.ErrBusy) {
+		ln.queue.dispatcher.keep(ln.requests[n], ln)
 		ln.busy = append(ln.busy, ln.sent[n])
 	} else {
 		ln.sent[n].finish(o)
@@ -174,6 +186,9 @@ func (ln *lane) take(closed bool) ([]*Job, core.Instant) {
 		oldest = min(oldest, j.Start)
 	}
 	ln.taken, ln.busy = slices.Insert(ln.taken, 0, ln.busy...), ln.busy[:0]
+	ln.progress.begun.Add(1)
+	ln.progress.waiting.Store(0)
+	ln.progress.inFlight.Store(int64(len(ln.taken)))
 	ln.watchdog.Reset(oldest + ln.queue.config.Timeout - now)
 	return ln.taken, now
 }
@@ -182,6 +197,8 @@ func (ln *lane) rest() {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	ln.sending = false
+	ln.progress.ended.Add(1)
+	ln.progress.inFlight.Store(0)
 	ln.watchdog.Stop()
 	clear(ln.taken)
 }

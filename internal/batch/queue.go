@@ -14,8 +14,9 @@ import (
 // MaxBatch is the most requests that a decider gets at once.
 const MaxBatch = 512
 
-// The second lane opens when, within one period, this many requests would have gone to
-// it and batches held several requests each. It closes after a long run of quieter periods.
+// The second lane opens when, within one period, this many requests could have gone to it
+// and batches held several requests each. It closes after a long run of quieter periods.
+// While calls take turns with other instances' calls, more of them would only be smaller.
 const (
 	loadPeriod      = 50 * time.Millisecond
 	busyRequests    = 125
@@ -39,10 +40,12 @@ type Config struct {
 type Queue struct {
 	config  Config
 	lanes   [2]*lane
-	seed    maphash.Seed
 	wide    atomic.Bool
 	closing chan struct{}
 	running sync.WaitGroup
+
+	dispatcher dispatcher
+	crowded    atomic.Bool // a call has waited for its turn since the load was last measured
 
 	load struct {
 		sync.Mutex
@@ -54,9 +57,9 @@ type Queue struct {
 
 // New starts a queue.
 func New(config Config) *Queue {
-	q := &Queue{config: config, seed: maphash.MakeSeed(), closing: make(chan struct{})}
-	for i := range q.lanes {
-		q.lanes[i] = newLane(q)
+	q := &Queue{config: config, dispatcher: dispatcher{seed: maphash.MakeSeed()}, closing: make(chan struct{})}
+	for i := range uint64(len(q.lanes)) {
+		q.lanes[i] = newLane(q, i)
 		q.running.Go(q.lanes[i].run)
 	}
 	return q
@@ -65,26 +68,9 @@ func New(config Config) *Queue {
 // Submit queues a job whose Request and Start are set. Unless it fails, call [Job.Wait].
 func (q *Queue) Submit(j *Job) error {
 	if q.wide.Load() {
-		return q.lanes[q.laneOf(&j.Request)].enqueue(j)
+		return q.dispatcher.choose(j.Asked(), &q.lanes).enqueue(j)
 	}
 	return q.lanes[0].enqueue(j)
-}
-
-// laneOf keeps requests that share a counter in one lane, mostly, so that they merge
-// rather than wait for each other's locks.
-func (q *Queue) laneOf(r *core.Request) uint64 {
-	// What frees a holder's places must not overtake the request that takes them, whose
-	// caller may have left. Only the first lane is always open.
-	if r.Holder != 0 {
-		return 0
-	}
-	subject := r.Key
-	for i := range r.Items {
-		if r.Items[i].Policy.Per == core.PerWorkspace {
-			subject = r.Workspace
-		}
-	}
-	return maphash.String(q.seed, subject) % uint64(len(q.lanes))
 }
 
 // Close finishes the jobs that are waiting, and ends the lanes.
@@ -100,16 +86,16 @@ func (q *Queue) Close() {
 
 // measure opens the second lane if the load calls for it.
 func (q *Queue) measure(batch []*Job, now core.Instant) {
-	// Hashing every request would cost more than the estimate is worth.
+	// Comparing every request would cost more than the estimate is worth.
 	second := 0
-	if q.laneOf(&batch[0].Request) != q.laneOf(&batch[len(batch)-1].Request) {
-		second = len(batch)
+	if subjectOf(&batch[0].Request) != subjectOf(&batch[len(batch)-1].Request) {
+		second = len(batch) / 2
 	}
 
 	load := &q.load
 	load.Lock()
 	defer load.Unlock()
-	if now-load.since > loadPeriod {
+	if q.crowded.Swap(false) || now-load.since > loadPeriod {
 		load.since, load.batches, load.requests, load.second = now, 0, 0, 0
 	}
 	load.batches, load.requests, load.second = load.batches+1, load.requests+len(batch), load.second+second

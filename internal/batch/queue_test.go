@@ -44,3 +44,45 @@ func TestAHoldersRequestsStayInOneLaneWhenTheSecondOpens(t *testing.T) {
 		}
 	}
 }
+
+// A gatedLane answers as a laneMarker does, once its gate lets it.
+type gatedLane struct {
+	laneMarker
+	began, gate chan struct{}
+}
+
+func (g gatedLane) Decide(batch []*core.Request, deliver func(int, *core.Outcome)) {
+	g.began <- struct{}{}
+	<-g.gate
+	g.laneMarker.Decide(batch, deliver)
+}
+
+func TestARequestTakesTheFreeLaneUnlessItsSubjectIsInFlight(t *testing.T) {
+	lane := gatedLane{began: make(chan struct{}, 8), gate: make(chan struct{})}
+	clock := core.SystemClock()
+	q := New(Config{Clock: clock, Timeout: time.Minute, NewDecider: func() core.Decider { lane.laneMarker++; return lane }})
+	defer q.Close()
+	q.wide.Store(true)
+	submit := func(key string) *Job {
+		j := NewJob()
+		j.Request, j.Start = core.Request{Key: key}, clock.Now()
+		if err := q.Submit(j); err != nil {
+			t.Fatal(err)
+		}
+		return j
+	}
+	other := "b"
+	for q.dispatcher.slotOf(&core.Request{Key: other}) == q.dispatcher.slotOf(&core.Request{Key: "a"}) {
+		other += "b"
+	}
+
+	first := submit("a")
+	<-lane.began
+	same, different := submit("a"), submit(other)
+	close(lane.gate)
+	for j, want := range map[*Job]core.Time{first: 1, same: 1, different: 2} {
+		if err := j.Wait(t.Context()); err != nil || j.Outcome.At != want {
+			t.Errorf("key %s took lane %d with the error %v, want lane %d", j.Request.Key, j.Outcome.At, err, want)
+		}
+	}
+}

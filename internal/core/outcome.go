@@ -39,6 +39,9 @@ type Outcome struct {
 	// The decision was made between these two readings of the local clock.
 	Sent, Received Instant
 
+	// Waited means that the call had to wait for another that wanted the same subject.
+	Waited bool
+
 	// Cached marks an outcome that needed no call: an admission from leases, or a denial that
 	// was worked out from counters as they were at an earlier one.
 	Cached bool

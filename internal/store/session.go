@@ -134,7 +134,7 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	received := s.clock.Now()
 	s.store.note(&c.header, sent, received, c.meters.policies)
 	s.crowds.observe(c.busiest.Subject, time.Duration(c.waited.Microseconds)*time.Microsecond, sent)
-	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received}
+	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received, Waited: c.waited.Valid}
 	return nil
 }
 
