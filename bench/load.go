@@ -92,8 +92,11 @@ func (w window) closedLoop(ctx context.Context, callers int, call callFunc) (sam
 	return w.run(ctx, callers, func(ctx context.Context, caller int, at *stage) (tally, error) {
 		timer := newSampler()
 		calls := 0
-		// With the same stride, callers that catch up with each other would go on asking for the same keys.
-		for n := caller * (drawCount / callers); !at.over.Load(); n += 2*caller + 1 {
+		for n := caller * (drawCount / callers); !at.over.Load(); n++ {
+			// Callers that catch up with each other would otherwise go on asking for the same keys.
+			if calls%256 == 255 {
+				n += caller * 1009
+			}
 			timed := timer.due(calls)
 			var start time.Time
 			if timed {
