@@ -338,10 +338,12 @@ CREATE TABLE pglimit.quota_periods (
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
     plan         text COLLATE "C",
+    padding      text             DEFAULT pglimit.padding(),
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
 COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.padding IS 'Spaces that the first update drops, which leaves room on the page for later ones.';
 COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
 COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';
 
@@ -1771,6 +1773,7 @@ BEGIN
     FROM summed
     ON CONFLICT (key, meter, period_start) DO UPDATE
     SET (workspace, plan, plan_limit, max_requests) = (excluded.workspace, excluded.plan, excluded.plan_limit, excluded.max_requests),
+        padding = NULL,
         used    = pglimit.sum_of(q.used, excluded.used),
         counted = pglimit.sum_of(q.counted, excluded.counted)
     WHERE excluded.used <> 0 OR excluded.counted <> 0;
@@ -1965,6 +1968,7 @@ BEGIN
     ), recorded AS (
         UPDATE pglimit.quota_periods q
         SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
+            padding = NULL,
             used    = least(q.used + s.cost, 8e18::bigint),
             counted = q.counted + s.cost
         FROM spent s

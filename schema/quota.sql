@@ -161,6 +161,7 @@ BEGIN
     ), recorded AS (
         UPDATE pglimit.quota_periods q
         SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
+            padding = NULL,
             used    = least(q.used + s.cost, 8e18::bigint),
             counted = q.counted + s.cost
         FROM spent s

@@ -40,6 +40,7 @@ BEGIN
     FROM summed
     ON CONFLICT (key, meter, period_start) DO UPDATE
     SET (workspace, plan, plan_limit, max_requests) = (excluded.workspace, excluded.plan, excluded.plan_limit, excluded.max_requests),
+        padding = NULL,
         used    = pglimit.sum_of(q.used, excluded.used),
         counted = pglimit.sum_of(q.counted, excluded.counted)
     WHERE excluded.used <> 0 OR excluded.counted <> 0;

@@ -59,10 +59,12 @@ CREATE TABLE pglimit.quota_periods (
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
     plan         text COLLATE "C",
+    padding      text             DEFAULT pglimit.padding(),
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
 COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.padding IS 'Spaces that the first update drops, which leaves room on the page for later ones.';
 COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
 COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';
 
