@@ -21,6 +21,7 @@ const (
 	loadPeriod      = 50 * time.Millisecond
 	busyRequests    = 125
 	busyBatch       = 4
+	crowdedFor      = time.Second
 	closeSecondLane = 10 * time.Second
 )
 
@@ -49,9 +50,9 @@ type Queue struct {
 
 	load struct {
 		sync.Mutex
-		since, busyAt             core.Instant
-		batches, requests, second int
-		stopTimer                 func() bool
+		since, busyAt, crowdedUntil core.Instant
+		batches, requests, second   int
+		stopTimer                   func() bool
 	}
 }
 
@@ -95,7 +96,10 @@ func (q *Queue) measure(batch []*Job, now core.Instant) {
 	load := &q.load
 	load.Lock()
 	defer load.Unlock()
-	if q.crowded.Swap(false) || now-load.since > loadPeriod {
+	if q.crowded.Swap(false) {
+		load.crowdedUntil = now + crowdedFor
+	}
+	if now < load.crowdedUntil || now-load.since > loadPeriod {
 		load.since, load.batches, load.requests, load.second = now, 0, 0, 0
 	}
 	load.batches, load.requests, load.second = load.batches+1, load.requests+len(batch), load.second+second
