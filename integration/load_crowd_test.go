@@ -24,7 +24,7 @@ func fromAcme(policies ...string) func(int) pglimit.Request {
 	}
 }
 
-// A load on one counter takes the fast path, and one with a key's own limit as well the general one.
+// With a key's own limit as well, a call holds the shared counter for longer, and may have to roll back.
 var crowdLoads = map[string][]string{"one policy": {"team"}, "two policies": {"default", "team"}}
 
 func TestLoadFromDistantInstancesOnOneCounter(t *testing.T) {

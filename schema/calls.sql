@@ -18,7 +18,7 @@ CREATE TYPE pglimit.call AS (
 -- A call that has waited for its turn has that much less time for a row, so the two cannot add
 -- up to its timeout. Timeouts are in milliseconds. The lock's first key spells "pglt" in ASCII.
 CREATE FUNCTION pglimit.wait_for_turn(p_turn integer, p_timeout text) RETURNS interval
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
     v_usual bigint      := pglimit.span_micros(current_setting('lock_timeout')::interval) / 1000;
     v_since timestamptz := clock_timestamp();
@@ -35,10 +35,10 @@ END $$;
 -- All who wait for a row wake up whenever it is updated, and start again in no order, so
 -- in a crowd some would starve. An advisory lock wakes one at a time, first come first
 -- served. Only limiters take it, so it is worth a longer timeout than a row is.
--- Returns how long it has waited, or NULL if it did not have to.
+-- Returns how long it has waited, or NULL if the turn was free. With no timeout it goes on without the turn.
 CREATE FUNCTION pglimit.take_turn(p_turn integer, p_timeout text) RETURNS interval
 LANGUAGE sql VOLATILE
-RETURN CASE WHEN NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN pglimit.wait_for_turn(p_turn, p_timeout) END;
+RETURN CASE WHEN NOT pg_try_advisory_xact_lock(1885826164, p_turn) THEN coalesce(pglimit.wait_for_turn(p_turn, p_timeout), '0') END;
 
 CREATE FUNCTION pglimit.suspended_policies() RETURNS text[]
 LANGUAGE plpgsql AS $$

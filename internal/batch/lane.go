@@ -129,7 +129,7 @@ func (ln *lane) deliver(n int, o *core.Outcome) {
 	// Once the first answer is there, the others are about to follow.
 	if ln.progress.inFlight.Load() > 0 {
 		ln.progress.inFlight.Store(0)
-		if o.Waited {
+		if o.Crowded {
 			ln.queue.crowded.Store(true)
 		}
 	}

@@ -16,7 +16,7 @@ const MaxBatch = 512
 
 // The second lane opens when, within one period, this many requests could have gone to it
 // and batches held several requests each. It closes after a long run of quieter periods.
-// While calls take turns with other instances' calls, more of them would only be smaller.
+// It also stays closed while other instances want the same subjects, because more calls would only wait more.
 const (
 	loadPeriod      = 50 * time.Millisecond
 	busyRequests    = 125
@@ -46,7 +46,7 @@ type Queue struct {
 	running sync.WaitGroup
 
 	dispatcher dispatcher
-	crowded    atomic.Bool // a call has waited for its turn since the load was last measured
+	crowded    atomic.Bool // a call has met another instance's since the load was last measured
 
 	load struct {
 		sync.Mutex

@@ -39,8 +39,8 @@ type Outcome struct {
 	// The decision was made between these two readings of the local clock.
 	Sent, Received Instant
 
-	// Waited means that the call had to wait for another that wanted the same subject.
-	Waited bool
+	// Crowded means that the call has met another that wanted the same subject.
+	Crowded bool
 
 	// Cached marks an outcome that needed no call: an admission from leases, or a denial that
 	// was worked out from counters as they were at an earlier one.

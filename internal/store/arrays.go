@@ -12,11 +12,12 @@ import (
 
 // callArrays holds a batch as the parallel arrays that the entry points take, and the header of their reply.
 type callArrays struct {
-	lockTimeout, turnTimeout, mode string
-	cleanVersion                   int64
-	copyVersion                    pgtype.Int8
-	copyTimes                      pgtype.Range[time.Time]
-	turn                           pgtype.Int4
+	lockTimeout, mode string
+	turnTimeout       pgtype.Text
+	cleanVersion      int64
+	copyVersion       pgtype.Int8
+	copyTimes         pgtype.Range[time.Time]
+	turn              pgtype.Int4
 
 	// The counter that the call asks most often for, and how often.
 	busiest core.Counter

@@ -122,19 +122,21 @@ func (s *session) setSlow(c core.Counter, slow bool) {
 func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
-	c.turn, c.turnTimeout = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}, s.store.longWait
+	c.turn = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}
+	c.turnTimeout = pgtype.Text{String: s.store.longWait, Valid: s.crowds.needsTurn(c)}
 	send := s.store.send
 	if s.durable {
 		send = s.store.sendDurably
 	}
 	sent := s.clock.Now()
-	if err := send(st); err != nil || st.rows == 0 {
+	err := send(st)
+	received := s.clock.Now()
+	if s.crowds.timeCall(received - sent); err != nil || st.rows == 0 {
 		return err
 	}
-	received := s.clock.Now()
 	s.store.note(&c.header, sent, received, c.meters.policies)
 	s.crowds.observe(c.busiest.Subject, time.Duration(c.waited.Microseconds)*time.Microsecond, sent)
-	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received, Waited: c.waited.Valid}
+	s.outcome = core.Outcome{Results: s.outcome.Results[:0], At: core.TimeOf(c.decidedAt), Sent: sent, Received: received, Crowded: c.waited.Valid}
 	return nil
 }
 
