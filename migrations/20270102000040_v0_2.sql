@@ -4389,7 +4389,7 @@ $file$; END $migration$;
 -- warnings.sql
 -- +goose StatementBegin
 DO $migration$ BEGIN EXECUTE $file$
--- Warnings about edits that lower a caller's limit, or that may have no effect.
+-- Warnings about edits that may have no effect.
 
 CREATE FUNCTION pglimit.warn_of_no_traffic(p_key text, p_workspace text, p_plan text) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -4487,10 +4487,17 @@ BEGIN
     END IF;
     RETURN c;
 END $$;
+$file$; END $migration$;
+-- +goose StatementEnd
 
--- The rest of this file compares limits before and after a statement that edits overrides. It relies on
--- a rule of PostgreSQL's: a STABLE trigger, with the STABLE functions that it calls, does not see the
--- changes of the statement that fired it, and a VOLATILE function does.
+-- lowering.sql
+-- +goose StatementBegin
+DO $migration$ BEGIN EXECUTE $file$
+-- The warning that an edit of overrides lowers the limit of a recent caller.
+--
+-- It compares limits before and after the statement by a rule of PostgreSQL's: a STABLE trigger,
+-- with the STABLE functions that it calls, does not see the changes of the statement that
+-- fired it, and a VOLATILE function does.
 
 CREATE FUNCTION pglimit.limit_after_edit(
     p_key text, p_workspace text, p_plan text, p_plan_limit bigint, p pglimit.policies, p_at timestamptz)
@@ -5162,7 +5169,7 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN octet_length(p_name) > 256
               OR p_name COLLATE "C" ~ ('[' || pglimit.invisible_characters() || ']|^[' || pglimit.blank_characters()
                                        || ']|[' || pglimit.blank_characters() || ']$')
-            THEN encode(sha256(convert_to(p_name, 'UTF8')), 'hex') ELSE nullif(p_name, '') END;
+            THEN pglimit.fingerprint(p_name) ELSE nullif(p_name, '') END;
 
 -- Returns the declared policy of that name, unless SQL cannot use it.
 CREATE FUNCTION pglimit.usable_policy(p_name text) RETURNS pglimit.policies

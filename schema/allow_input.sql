@@ -7,7 +7,7 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN octet_length(p_name) > 256
               OR p_name COLLATE "C" ~ ('[' || pglimit.invisible_characters() || ']|^[' || pglimit.blank_characters()
                                        || ']|[' || pglimit.blank_characters() || ']$')
-            THEN encode(sha256(convert_to(p_name, 'UTF8')), 'hex') ELSE nullif(p_name, '') END;
+            THEN pglimit.fingerprint(p_name) ELSE nullif(p_name, '') END;
 
 -- Returns the declared policy of that name, unless SQL cannot use it.
 CREATE FUNCTION pglimit.usable_policy(p_name text) RETURNS pglimit.policies

@@ -54,6 +54,7 @@ var sources = []string{
 	"limits.sql",
 	"edits.sql",
 	"warnings.sql",
+	"lowering.sql",
 	"sheet_layout.sql",
 	"sheet_cells.sql",
 	"spreadsheet.sql",
