@@ -42,23 +42,21 @@ CREATE TRIGGER warn_of_odd_address AFTER INSERT OR UPDATE OF key ON pglimit.bloc
 FOR EACH ROW WHEN (NEW.key LIKE 'ip:%') EXECUTE FUNCTION pglimit.warn_of_odd_address();
 
 -- An instance with traffic declares all of its policies every minute, and deletes the
--- declarations that nobody has renewed. The warning is given once in a transaction.
+-- declarations that nobody has renewed. A setting that lasts for the transaction lists the
+-- policies that have been warned of, so that a bulk load gets one warning for each.
 CREATE FUNCTION pglimit.warn_of_retired_policy() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    v_change bigint;
+    v_warned text[] := nullif(current_setting('pglimit.warned_policies', true), '');
 BEGIN
-    IF EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.policy) OR NOT EXISTS (SELECT FROM pglimit.declarations)
-       OR pglimit.is_restoring() THEN
+    IF NEW.policy = ANY (v_warned) OR EXISTS (SELECT FROM pglimit.declarations d WHERE d.name = NEW.policy)
+       OR NOT EXISTS (SELECT FROM pglimit.declarations) OR pglimit.is_restoring() THEN
         RETURN NULL;
     END IF;
-    -- The trigger "record" has run before this one, because triggers run in the order of their names.
-    v_change := pglimit.current_change();
-    IF NOT EXISTS (SELECT FROM pglimit.override_history h WHERE h.change_id = v_change AND h.policy = NEW.policy OFFSET 1) THEN
-        RAISE WARNING 'policy "%" may be retired: instances are running, and none has had it in the last minutes', NEW.policy
-            USING HINT = 'The limit is set, but it does nothing unless a service with that policy is only idle. pglimit.usage shows the policies in use.';
-    END IF;
+    PERFORM set_config('pglimit.warned_policies', (v_warned || NEW.policy)::text, true);
+    RAISE WARNING 'policy "%" may be retired: instances are running, and none has had it in the last minutes', NEW.policy
+        USING HINT = 'The limit is set, but it does nothing unless a service with that policy is only idle. pglimit.usage shows the policies in use.';
     RETURN NULL;
 END $$;
 
