@@ -1,9 +1,12 @@
 package migrations_test
 
 import (
+	"fmt"
 	"strconv"
 	"testing"
 	"time"
+
+	"github.com/pglimit/pglimit/pglimit"
 )
 
 func TestALoadUnderARetiredPolicyDoesNotRereadItsHistory(t *testing.T) {
@@ -26,4 +29,44 @@ func TestALoadUnderARetiredPolicyDoesNotRereadItsHistory(t *testing.T) {
 
 	d.run(`UPDATE pglimit.overrides SET max_requests = 10`)
 	d.said(`policy "bulk" may be retired`)
+}
+
+func TestLoweringIsToldOfAKeyThatIsLiveUnderAnotherPolicy(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	d.run(`SELECT pglimit.set_limit(plan => 'pro', policy => 'bulk', max_requests => 5000)`)
+	d.allow(pglimit.Request{Key: "a", Workspace: "acme", Plan: "pro", Policies: []string{"standard"}})
+
+	for _, subject := range []string{"key => 'a'", "workspace => 'acme'", "plan => 'pro'"} {
+		d.run("BEGIN")
+		d.run(`SELECT pglimit.set_limit(` + subject + `, policy => 'bulk', max_requests => 200)`)
+		d.said(`this lowers key "a" from 5000 to 200 under policy "bulk"`)
+		d.run("ROLLBACK")
+	}
+
+	// The limit that came with a request under one policy says nothing about another.
+	d.allow(pglimit.Request{Key: "b", Policies: []string{"standard"}, Limits: map[string]int{"standard": 900}})
+	d.run(`SELECT pglimit.set_limit('b', 1, 'bulk')`)
+	d.said("")
+
+	// A counter from before a downgrade does not count.
+	d.clock.Advance(time.Second)
+	d.allow(pglimit.Request{Key: "a", Workspace: "acme", Plan: "free", Policies: []string{"bulk"}})
+	d.run(`SELECT pglimit.set_limit('a', 200, 'bulk')`)
+	d.said("")
+}
+
+func TestLoweringNamesEachKeyOnceHoweverManyAppsItHas(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	for _, key := range []string{"a", "b"} {
+		for app := range 12 {
+			d.allow(pglimit.Request{Key: key, Workspace: "acme", App: fmt.Sprint(app), Policies: []string{"standard"}})
+		}
+	}
+	d.run(`SELECT pglimit.set_limit(workspace => 'acme', policy => 'standard', max_requests => 2)`)
+	const want = `this lowers key "a" from 10 to 2 under policy "standard", key "b" from 10 to 2 under policy "standard"`
+	if len(d.notices) != 1 || d.notices[0] != want {
+		t.Errorf("the notices are %q, want %q", d.notices, want)
+	}
 }

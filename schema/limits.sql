@@ -25,7 +25,7 @@ BEGIN
     IF NOT pglimit.has_base_override(v_key, p_workspace, p_plan, p.name, v_now) THEN
         SELECT l.*, min(l.max_requests) OVER () = max(l.max_requests) OVER () INTO max_requests, source, override_id, certain
         FROM (SELECT c.plan, c.plan_limit, max(c.seen_at) AS seen_at
-              FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c GROUP BY 1, 2) AS c,
+              FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.per) AS c WHERE c.policy = p.name GROUP BY 1, 2) AS c,
              pglimit.limit_in_force(v_key, p_workspace, coalesce(p_plan, c.plan), p.name, c.plan_limit, p.max_requests, v_now) AS l
         ORDER BY c.seen_at DESC LIMIT 1;
         IF FOUND THEN

@@ -12,46 +12,67 @@ BEGIN
     RETURN (SELECT l.max_requests FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p.name, p_plan_limit, p.max_requests, p_at) AS l);
 END $$;
 
--- Returns "from 1000 to 200" if the edit lowers the limit of such a caller, or else NULL.
-CREATE FUNCTION pglimit.lowering(p_key text, p_workspace text, p_plan text, p_plan_limit bigint, p pglimit.policies, p_at timestamptz)
+-- Returns "from 1000 to 200" if the edit lowers the limit of such a caller, or else NULL. Unless p_is_known,
+-- the limit that the application passes could be any, and the edit must lower it whichever that is.
+CREATE FUNCTION pglimit.lowering(
+    p_key text, p_workspace text, p_plan text, p_plan_limit bigint, p_is_known boolean, p pglimit.policies, p_at timestamptz)
 RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_old bigint := (SELECT l.max_requests FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p.name, p_plan_limit, p.max_requests, p_at) AS l);
-    v_new bigint := pglimit.limit_after_edit(p_key, p_workspace, p_plan, p_plan_limit, p, p_at);
+    v_least bigint := CASE WHEN p_is_known THEN p_plan_limit ELSE 0 END;
+    v_most  bigint := CASE WHEN p_is_known THEN p_plan_limit ELSE pglimit.highest_limit() END;
+    v_old   bigint := (SELECT l.max_requests FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p.name, v_least, p.max_requests, p_at) AS l);
+    v_new   bigint := pglimit.limit_after_edit(p_key, p_workspace, p_plan, v_most, p, p_at);
 BEGIN
     RETURN CASE WHEN v_new < v_old THEN format('from %s to %s', v_old, v_new) END;
 END $$;
 
 -- Describes up to p_most of a subject's recent callers whose limit the edit lowers.
+-- A counter under another policy shows a caller's workspace and plan, but not the limit that it passes.
 CREATE FUNCTION pglimit.lowered_callers(p_key text, p_workspace text, p_plan text, p pglimit.policies, p_at timestamptz, p_most integer)
 RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    v_groups text[];
+    v_lowered text[] := '{}';
+    v_groups  text[];
+    v_words   text;
+    caller    record;
 BEGIN
     -- If a plan's edit lowers neither the lowest limit that the application can pass nor the
     -- highest, it lowers none. That spares reading all counters when a plan is raised.
-    IF p_plan IS NOT NULL AND pglimit.lowering(NULL, NULL, p_plan, 0, p, p_at) IS NULL
-                          AND pglimit.lowering(NULL, NULL, p_plan, pglimit.highest_limit(), p, p_at) IS NULL THEN
+    IF p_plan IS NOT NULL AND pglimit.lowering(NULL, NULL, p_plan, 0, true, p, p_at) IS NULL
+                          AND pglimit.lowering(NULL, NULL, p_plan, pglimit.highest_limit(), true, p, p_at) IS NULL THEN
         RETURN '{}';
     END IF;
 
     -- Many callers share a plan and a limit, so those are tried once each, and single callers only where that lowers.
-    v_groups := ARRAY(
-        WITH groups AS MATERIALIZED (
-            SELECT DISTINCT c.plan, c.plan_limit FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c)
-        SELECT ROW(g.plan, g.plan_limit)::text FROM groups g
-        WHERE p_key IS NOT NULL OR pglimit.lowering(NULL, p_workspace, g.plan, g.plan_limit, p, p_at) IS NOT NULL);
-    IF v_groups = '{}' THEN
-        RETURN '{}';
+    IF p_key IS NULL THEN
+        v_groups := ARRAY(
+            WITH groups AS MATERIALIZED (
+                SELECT DISTINCT c.plan, c.policy, c.plan_limit FROM pglimit.recent_callers(NULL, p_workspace, p_plan, p.per) AS c)
+            SELECT ROW(g.plan, g.policy, g.plan_limit)::text FROM groups g
+            WHERE pglimit.lowering(NULL, p_workspace, g.plan, g.plan_limit, g.policy = p.name, p, p_at) IS NOT NULL);
+        IF v_groups = '{}' THEN
+            RETURN '{}';
+        END IF;
     END IF;
-    RETURN ARRAY(
-        SELECT format('%s %s under policy "%s"', pglimit.subject_in_words(c.key, c.workspace), words, p.name)
-        FROM (SELECT * FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.name, p.per) AS c
-              WHERE ROW(c.plan, c.plan_limit)::text = ANY (v_groups) OFFSET 0) AS c,
-             pglimit.lowering(c.key, c.workspace, c.plan, c.plan_limit, p, p_at) AS words
-        WHERE words IS NOT NULL LIMIT p_most);
+
+    FOR caller IN
+        SELECT * FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.per) AS c
+        WHERE p_key IS NOT NULL OR ROW(c.plan, c.policy, c.plan_limit)::text = ANY (v_groups)
+    LOOP
+        v_words := pglimit.subject_in_words(caller.key, caller.workspace) || ' '
+                || pglimit.lowering(caller.key, caller.workspace, caller.plan, caller.plan_limit, caller.policy = p.name, p, p_at)
+                || ' under policy "' || p.name || '"';
+        CONTINUE WHEN v_words IS NULL OR v_words = ANY (v_lowered);
+        -- A counter under this policy, or a newer one, knows better which plan the caller is on.
+        CONTINUE WHEN caller.policy <> p.name AND EXISTS (
+            SELECT FROM pglimit.recent_callers(caller.key, caller.workspace, NULL, p.per) AS c
+            WHERE c.policy = p.name OR c.seen_at > caller.seen_at);
+        v_lowered := v_lowered || v_words;
+        EXIT WHEN cardinality(v_lowered) >= p_most;
+    END LOOP;
+    RETURN v_lowered;
 END $$;
 
 CREATE FUNCTION pglimit.warn_of_lowering() RETURNS trigger

@@ -30,15 +30,15 @@ CREATE FUNCTION pglimit.override_subject_in_words(p_key text, p_workspace text, 
 LANGUAGE sql IMMUTABLE
 RETURN coalesce(pglimit.subject_in_words(p_key, p_workspace), 'plan "' || p_plan || '"');
 
--- The counters of one policy that belong to a key, or else to a workspace, or else to a
--- plan. key is NULL where a whole workspace is counted together.
+-- The counters, under all policies that count by p_per, that belong to a key, or else to a
+-- workspace, or else to a plan. key is NULL where a whole workspace is counted together.
 --
 -- A plan's are found by reading the whole table, because an index would slow down decisions.
-CREATE FUNCTION pglimit.recent_callers(p_key text, p_workspace text, p_plan text, p_policy text, p_per text)
-RETURNS TABLE (key text, workspace text, plan text, plan_limit bigint, seen_at timestamptz)
+CREATE FUNCTION pglimit.recent_callers(p_key text, p_workspace text, p_plan text, p_per text)
+RETURNS TABLE (key text, workspace text, plan text, policy text, plan_limit bigint, seen_at timestamptz)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT CASE p_per WHEN 'key' THEN c.key END, c.workspace, c.plan, c.plan_limit, c.newest_at
+    SELECT CASE p_per WHEN 'key' THEN c.key END, c.workspace, c.plan, split_part(c.meter, '/', 1), c.plan_limit, c.newest_at
     FROM (SELECT key, meter, (counter).workspace, (counter).plan, (counter).plan_limit, (counter).newest_at
           FROM pglimit.current_counters WHERE key = CASE p_per WHEN 'key' THEN p_key ELSE p_workspace END
           UNION ALL
@@ -48,7 +48,7 @@ BEGIN ATOMIC
           SELECT key, meter, workspace, plan, plan_limit, newest_at
           FROM pglimit.counters WHERE p_key IS NULL AND p_workspace IS NULL AND p_plan IS NOT NULL AND plan = p_plan) AS c
     -- A counter that is blank, or was just reset, holds no request.
-    WHERE split_part(c.meter, '/', 1) = p_policy AND split_part(c.meter, '/', 2) = p_per AND c.newest_at > 'epoch';
+    WHERE split_part(c.meter, '/', 2) = p_per AND c.newest_at > 'epoch';
 END;
 
 CREATE FUNCTION pglimit.last_workspace(p_key text) RETURNS text
