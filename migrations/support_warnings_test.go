@@ -70,3 +70,14 @@ func TestLoweringNamesEachKeyOnceHoweverManyAppsItHas(t *testing.T) {
 		t.Errorf("the notices are %q, want %q", d.notices, want)
 	}
 }
+
+func TestAShortRaiseSaysThatItEndsALongerOne(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	d.allow(bulkRequest("a"))
+	d.run(`SELECT pglimit.raise_limit('a', 100, 'bulk', '2030-04-01 00:00Z')`)
+	d.run(`SELECT pglimit.raise_limit('a', 150, 'bulk', '2030-05-01 00:00Z')`)
+	d.said("")
+	d.run(`SELECT pglimit.raise_limit('a', 200, 'bulk', '2030-03-02 00:00Z')`)
+	d.said(`key "a" had a temporary override of 150 until Wednesday 1 May 2030`)
+}

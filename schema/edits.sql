@@ -61,7 +61,7 @@ DECLARE
     c         pglimit.limit_change := pglimit.begin_edit(p_key, p_workspace, p_plan, p_policy);
     v_subject text                 := pglimit.override_subject_in_words(c.key, c.workspace, c.plan);
     v_id      bigint;
-    v_other   pglimit.overrides;
+    v_other   pglimit.overrides    := CASE WHEN p_at_least AND p_expires_at IS NOT NULL THEN pglimit.own_override(c, true) END;
 BEGIN
     -- ON CONFLICT names one index, and each kind of subject has its own.
     EXECUTE format(
@@ -84,6 +84,10 @@ BEGIN
         END IF;
         RAISE WARNING 'nothing was changed: % already has an override of %', v_subject, v_other.max_requests;
         c.expires_at := v_other.expires_at;
+    ELSIF v_other.expires_at > p_expires_at THEN
+        RAISE WARNING '% had a temporary override of % until %, which this shorter one replaces',
+            v_subject, v_other.max_requests, pglimit.time_in_words(v_other.expires_at)
+            USING HINT = 'That one does not come back when this one ends. Set it again then, or reverse this with pglimit.undo.';
     ELSIF p_expires_at IS NULL THEN
         v_other := pglimit.own_override(c, true);
         IF NOT v_other.at_least OR v_other.max_requests > p_max_requests THEN
