@@ -3381,6 +3381,12 @@ DECLARE
     v_local timestamp;
     v_at    timestamptz;
 BEGIN
+    -- A date has a year of four digits, or three numbers. Without either, this is a length of time or a word.
+    IF v_text !~ '\d{4}|\d[-/.]\w+[-/.]\d' THEN
+        RAISE invalid_datetime_format USING
+            MESSAGE = format('expires_at "%s" is not a date and time', left(v_text, 80)),
+            HINT    = 'For a time from now, write now() + interval ''1 hour''. Write a fixed one like 2030-03-04 18:00 UTC.';
+    END IF;
     v_fault := CASE
         WHEN v_text IS NULL     THEN NULL
         WHEN v_parts IS NULL    THEN 'is not written as year-month-day, so its day and month could be misread'

@@ -81,3 +81,14 @@ func TestAShortRaiseSaysThatItEndsALongerOne(t *testing.T) {
 	d.run(`SELECT pglimit.raise_limit('a', 200, 'bulk', '2030-03-02 00:00Z')`)
 	d.said(`key "a" had a temporary override of 150 until Wednesday 1 May 2030`)
 }
+
+func TestAnExpiryThatIsNoDateIsNamedForWhatItIs(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	for _, expiry := range []string{`'1 hour'`, `'30d'`, `'in 2 weeks'`, `interval '1 hour'`, `interval '1 month 3 days'`, `'tomorrow'`, `'leaked'`} {
+		d.refuses("is not a date and time For a time from now, write now() + interval", `SELECT pglimit.block('a', `+expiry+`)`)
+	}
+	for _, expiry := range []string{`'03/04/2031 18:00 UTC'`, `'14 Mar 2031'`, `'3.4.31'`} {
+		d.refuses("is not written as year-month-day", `SELECT pglimit.block('a', `+expiry+`)`)
+	}
+}
