@@ -4210,6 +4210,9 @@ DECLARE
 BEGIN
     IF v_key IS NULL AND v_workspace IS NULL THEN
         PERFORM pglimit.read_override_subject(NULL, NULL, v_plan);
+        IF NOT (EXISTS (SELECT FROM pglimit.overrides o WHERE o.plan = v_plan) OR pglimit.has_recent_traffic(NULL, NULL, v_plan)) THEN
+            RAISE WARNING 'plan "%" has no override and no recent traffic', v_plan USING HINT = 'Check the spelling: letter case matters.';
+        END IF;
     ELSIF v_workspace IS NULL THEN
         RAISE NOTICE 'no workspace is known for key "%", so workspace overrides and blocks are left out', v_key
             USING HINT = 'If it has a workspace or a plan, pass those too: pglimit.limits_for(key, workspace, plan).';

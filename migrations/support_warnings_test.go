@@ -92,3 +92,16 @@ func TestAnExpiryThatIsNoDateIsNamedForWhatItIs(t *testing.T) {
 		d.refuses("is not written as year-month-day", `SELECT pglimit.block('a', `+expiry+`)`)
 	}
 }
+
+func TestLimitsForWarnsOfAPlanThatNobodyKnows(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	d.run(`SELECT pglimit.set_limit(plan => 'pro', policy => 'bulk', max_requests => 5000)`)
+	d.allow(pglimit.Request{Key: "a", Plan: "free", Policies: []string{"bulk"}})
+	for _, plan := range []string{"pro", "free"} {
+		d.run(`SELECT pglimit.limits_for(plan => $1)`, plan)
+		d.said("")
+	}
+	d.run(`SELECT pglimit.limits_for(plan => 'Pro')`)
+	d.said(`plan "Pro" has no override and no recent traffic`)
+}
