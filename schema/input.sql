@@ -76,8 +76,10 @@ DECLARE
     v_name   text := lower(pglimit.trimmed(p_name) COLLATE "C");
     v_policy pglimit.policies;
 BEGIN
-    SELECT * INTO v_policy FROM pglimit.policies p
-    WHERE p.name = coalesce(v_name, (SELECT min(name) FROM pglimit.policies HAVING count(*) = 1));
+    IF v_name IS NULL THEN
+        v_name := (SELECT min(name) FROM pglimit.policies HAVING count(*) = 1);
+    END IF;
+    SELECT * INTO v_policy FROM pglimit.policies p WHERE p.name = v_name;
     IF NOT FOUND THEN
         RAISE invalid_parameter_value USING
             MESSAGE = coalesce('there is no policy "' || left(v_name, 80) || '"', 'policy is missing'),

@@ -1,13 +1,5 @@
 -- Which limits a key, a workspace or a plan has, as far as the database can know.
 
--- Reports whether overrides decide the limit, whatever limit the application passes.
-CREATE FUNCTION pglimit.has_base_override(p_key text, p_workspace text, p_plan text, p_policy text, p_at timestamptz) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT l.override_id IS NOT NULL
-            FROM pglimit.limit_in_force(p_key, p_workspace, p_plan, p_policy, pglimit.highest_limit(), NULL, p_at) AS l);
-END $$;
-
 -- Returns the limit for the next request, assuming that it comes with the same plan and
 -- limit as the last. That is not certain if the subject's recent callers have different
 -- limits, or if there are none and the application could pass a limit that holds.
@@ -19,24 +11,34 @@ SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
-    v_now timestamptz := pglimit.clock();
-    v_key text        := CASE p.per WHEN 'key' THEN p_key END;
+    v_now       timestamptz := pglimit.clock();
+    v_key       text        := CASE p.per WHEN 'key' THEN p_key END;
+    v_last_plan text;
 BEGIN
-    IF NOT pglimit.has_base_override(v_key, p_workspace, p_plan, p.name, v_now) THEN
-        SELECT l.*, min(l.max_requests) OVER () = max(l.max_requests) OVER () INTO max_requests, source, override_id, certain
-        FROM (SELECT c.plan, c.plan_limit, max(c.seen_at) AS seen_at
-              FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.per) AS c WHERE c.policy = p.name GROUP BY 1, 2) AS c,
-             pglimit.limit_in_force(v_key, p_workspace, coalesce(p_plan, c.plan), p.name, c.plan_limit, p.max_requests, v_now) AS l
-        ORDER BY c.seen_at DESC LIMIT 1;
-        IF FOUND THEN
-            RETURN;
-        END IF;
-        p_plan := coalesce(p_plan, pglimit.last_plan(p_key));
+    -- An override that holds against the highest limit that the application can pass holds against any.
+    SELECT l.*, true INTO max_requests, source, override_id, certain
+    FROM pglimit.limit_in_force(v_key, p_workspace, p_plan, p.name, pglimit.highest_limit(), NULL, v_now) AS l;
+    IF override_id IS NOT NULL THEN
+        RETURN;
     END IF;
 
-    SELECT * INTO max_requests, source, override_id
-    FROM pglimit.limit_in_force(v_key, p_workspace, p_plan, p.name, NULL, p.max_requests, v_now);
-    certain := pglimit.has_base_override(v_key, p_workspace, p_plan, p.name, v_now);
+    SELECT l.*, min(l.max_requests) OVER () = max(l.max_requests) OVER () INTO max_requests, source, override_id, certain
+    FROM (SELECT c.plan, c.plan_limit, max(c.seen_at) AS seen_at
+          FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.per) AS c WHERE c.policy = p.name GROUP BY 1, 2) AS c,
+         pglimit.limit_in_force(v_key, p_workspace, coalesce(p_plan, c.plan), p.name, c.plan_limit, p.max_requests, v_now) AS l
+    ORDER BY c.seen_at DESC LIMIT 1;
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    -- A counter under another policy may show the key's plan.
+    v_last_plan := CASE WHEN p_plan IS NULL THEN pglimit.last_plan(p_key) END;
+    IF v_last_plan IS NOT NULL THEN
+        SELECT * INTO max_requests, source, override_id, certain FROM pglimit.current_limit(p_key, p_workspace, v_last_plan, p);
+    ELSE
+        SELECT l.*, false INTO max_requests, source, override_id, certain
+        FROM pglimit.limit_in_force(v_key, p_workspace, p_plan, p.name, NULL, p.max_requests, v_now) AS l;
+    END IF;
 END $$;
 
 CREATE FUNCTION pglimit.limits_for(key text DEFAULT NULL, workspace text DEFAULT NULL, plan text DEFAULT NULL)
