@@ -61,14 +61,15 @@ BEGIN
         SELECT * FROM pglimit.recent_callers(p_key, p_workspace, p_plan, p.per) AS c
         WHERE p_key IS NOT NULL OR ROW(c.plan, c.policy, c.plan_limit)::text = ANY (v_groups)
     LOOP
+        -- A counter under this policy, or else the newest, knows best which plan the caller is on.
+        IF caller.policy <> p.name THEN
+            SELECT * INTO caller FROM pglimit.recent_callers(caller.key, caller.workspace, NULL, p.per) AS c
+            ORDER BY c.policy = p.name DESC, c.seen_at DESC LIMIT 1;
+        END IF;
         v_words := pglimit.subject_in_words(caller.key, caller.workspace) || ' '
                 || pglimit.lowering(caller.key, caller.workspace, caller.plan, caller.plan_limit, caller.policy = p.name, p, p_at)
                 || ' under policy "' || p.name || '"';
         CONTINUE WHEN v_words IS NULL OR v_words = ANY (v_lowered);
-        -- A counter under this policy, or a newer one, knows better which plan the caller is on.
-        CONTINUE WHEN caller.policy <> p.name AND EXISTS (
-            SELECT FROM pglimit.recent_callers(caller.key, caller.workspace, NULL, p.per) AS c
-            WHERE c.policy = p.name OR c.seen_at > caller.seen_at);
         v_lowered := v_lowered || v_words;
         EXIT WHEN cardinality(v_lowered) >= p_most;
     END LOOP;
