@@ -108,16 +108,29 @@ func TestSupportFindsBlockedRequestsInTheDenialLog(t *testing.T) {
 	t.Parallel()
 	db := testdb.New(t)
 	lim := startPatientLimiters(t, 1, db.Pool, pglimit.Config{
-		Policies: []pglimit.Policy{{Name: "default", Limit: 9, Window: time.Hour, PerApp: true, Shadow: true}},
+		Policies: []pglimit.Policy{{Name: "default", Limit: 9, Window: time.Hour, Shadow: true}},
 	})[0]
 	db.Exec(t, `SELECT pglimit.block('leaked')`)
 	for range 3 {
 		decisionFor(t, lim, pglimit.Request{Key: "leaked", Workspace: "acme", App: "mail"})
 	}
 	lim.Close()
-	expectValue(t, db, "leaked acme default mail 0 f 3", `
+	expectValue(t, db, "leaked acme (blocked) mail 0 f 3", `
 		SELECT concat_ws(' ', key, workspace, policy, app, max_requests, shadow, sum(denied))
 		FROM pglimit.denials GROUP BY key, workspace, policy, app, max_requests, shadow`)
+}
+
+func TestSupportSeesTheAppOfADenialUnderAnyPolicy(t *testing.T) {
+	t.Parallel()
+	db := testdb.New(t)
+	lim := startPatientLimiters(t, 1, db.Pool, pglimit.Config{Policies: closedPolicy})[0]
+	for _, app := range []string{"mail", "", "office", "mail"} {
+		decisionFor(t, lim, pglimit.Request{Key: "a", App: app})
+	}
+	lim.Close()
+	expectValue(t, db, "=1 mail=2 office=1", `
+		SELECT string_agg(app || '=' || denied, ' ' ORDER BY app)
+		FROM (SELECT app, sum(denied) AS denied FROM pglimit.denials GROUP BY app) AS apps`)
 }
 
 const (

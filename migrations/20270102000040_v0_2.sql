@@ -82,7 +82,8 @@ ALTER TABLE pglimit.denials
     ADD PRIMARY KEY (key, minute, policy, workspace, shadow, app);
 CREATE INDEX denials_of_workspace ON pglimit.denials (workspace) WHERE workspace <> '';
 
-COMMENT ON COLUMN pglimit.denials.app          IS 'The app, if the policy counts each by itself, or empty.';
+COMMENT ON COLUMN pglimit.denials.policy       IS 'The policy that the answer named, or ''(blocked)'' if the key or its workspace was blocked.';
+COMMENT ON COLUMN pglimit.denials.app          IS 'The app that the requests named, or empty.';
 COMMENT ON COLUMN pglimit.denials.max_requests IS 'The limit that was in force, or NULL where it was not recorded.';
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -5529,7 +5530,6 @@ LANGUAGE plpgsql AS $$
 DECLARE
     d         pglimit.decision;
     r         pglimit.item_result;
-    p         pglimit.policies;
     v_binding integer;
     v_denying integer[] := '{}';
     i         integer;
@@ -5565,13 +5565,12 @@ BEGIN
         END IF;
     END IF;
 
-    IF p_log AND (NOT d.allowed OR v_denying <> '{}') THEN
-        -- A block is logged under the first policy, with a limit of 0.
-        FOREACH i IN ARRAY CASE WHEN d.allowed THEN v_denying ELSE v_denying || coalesce(v_binding, 1) END LOOP
+    IF p_log AND d.blocked THEN
+        PERFORM pglimit.log_at_commit((p_results[1]).decided_at, p_key, p_workspace, '(blocked)', p_app, false, 0);
+    ELSIF p_log THEN
+        FOREACH i IN ARRAY CASE WHEN d.allowed THEN v_denying ELSE v_denying || v_binding END LOOP
             r := p_results[i];
-            p := p_policies[i];
-            PERFORM pglimit.log_at_commit(r.decided_at, p_key, p_workspace, p.name, CASE WHEN p.per_app THEN p_app END,
-                                          r.shadow AND NOT d.blocked, CASE WHEN d.blocked THEN 0 ELSE r.max_requests END);
+            PERFORM pglimit.log_at_commit(r.decided_at, p_key, p_workspace, (p_policies[i]).name, p_app, r.shadow, r.max_requests);
         END LOOP;
     END IF;
     RETURN d;
@@ -6511,6 +6510,7 @@ INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, shadow, denied
 SELECT minute, key, workspace, policy, shadow, sum(denied) FROM by_app GROUP BY 1, 2, 3, 4, 5
 ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE SET denied = d.denied + excluded.denied;
 DROP INDEX pglimit.denials_of_workspace;
+COMMENT ON COLUMN pglimit.denials.policy IS 'The policy that the answer named.';
 ALTER TABLE pglimit.denials
     DROP COLUMN app, DROP COLUMN max_requests,
     ADD PRIMARY KEY (key, minute, policy, workspace, shadow);

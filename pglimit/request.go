@@ -18,7 +18,7 @@ type Request struct {
 	// it there is no burst and no workspace override.
 	Workspace string
 
-	// App picks the counter of a [Policy.PerApp] policy.
+	// App picks the counter of a [Policy.PerApp] policy. The denial log shows it under any policy.
 	App string
 
 	// Policies names the limits to spend from, all or nothing. None means
@@ -96,7 +96,7 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		}
 	}
 	c.Op, c.Key, c.Workspace, c.Plan = op, storedName(r.Key), storedName(r.Workspace), storedName(r.Plan)
-	c.Items, c.Receipts, c.Holder, c.Calendar = c.Items[:0], c.Receipts[:0], 0, core.Calendar{}
+	c.App, c.Items, c.Receipts, c.Holder, c.Calendar = storedName(r.App), c.Items[:0], c.Receipts[:0], 0, core.Calendar{}
 
 	for _, name := range r.policyNames() {
 		p := l.byName[name]
@@ -116,7 +116,7 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 			return invalid("%s is empty, and policy %q counts by it", field, name)
 		}
 		if p.PerApp {
-			it.App = storedName(r.App)
+			it.App = c.App
 		}
 		if limit, ok := r.Limits[name]; ok {
 			it.PlanLimit = int64(limit)

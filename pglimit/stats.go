@@ -153,7 +153,10 @@ func (l *Limiter) logDenial(r *core.Request, i int, o *core.Outcome) {
 	it, result := &r.Items[i], &o.Results[i]
 	var row denials.Row
 	row.Minute, row.Policy, row.Shadow = denials.MinuteOf(o.At), it.Policy, result.Shadow
-	row.Key, row.Workspace, row.App = r.Key, r.Workspace, it.App
+	row.Key, row.Workspace, row.App = r.Key, r.Workspace, r.App
+	if o.Blocked {
+		row.Policy = denials.Blocked
+	}
 	l.denials.Add(&row, result.Limit, 1)
 }
 

@@ -177,7 +177,6 @@ LANGUAGE plpgsql AS $$
 DECLARE
     d         pglimit.decision;
     r         pglimit.item_result;
-    p         pglimit.policies;
     v_binding integer;
     v_denying integer[] := '{}';
     i         integer;
@@ -213,13 +212,12 @@ BEGIN
         END IF;
     END IF;
 
-    IF p_log AND (NOT d.allowed OR v_denying <> '{}') THEN
-        -- A block is logged under the first policy, with a limit of 0.
-        FOREACH i IN ARRAY CASE WHEN d.allowed THEN v_denying ELSE v_denying || coalesce(v_binding, 1) END LOOP
+    IF p_log AND d.blocked THEN
+        PERFORM pglimit.log_at_commit((p_results[1]).decided_at, p_key, p_workspace, '(blocked)', p_app, false, 0);
+    ELSIF p_log THEN
+        FOREACH i IN ARRAY CASE WHEN d.allowed THEN v_denying ELSE v_denying || v_binding END LOOP
             r := p_results[i];
-            p := p_policies[i];
-            PERFORM pglimit.log_at_commit(r.decided_at, p_key, p_workspace, p.name, CASE WHEN p.per_app THEN p_app END,
-                                          r.shadow AND NOT d.blocked, CASE WHEN d.blocked THEN 0 ELSE r.max_requests END);
+            PERFORM pglimit.log_at_commit(r.decided_at, p_key, p_workspace, (p_policies[i]).name, p_app, r.shadow, r.max_requests);
         END LOOP;
     END IF;
     RETURN d;

@@ -99,6 +99,7 @@ INSERT INTO pglimit.denials AS d (minute, key, workspace, policy, shadow, denied
 SELECT minute, key, workspace, policy, shadow, sum(denied) FROM by_app GROUP BY 1, 2, 3, 4, 5
 ON CONFLICT (key, minute, policy, workspace, shadow, app) DO UPDATE SET denied = d.denied + excluded.denied;
 DROP INDEX pglimit.denials_of_workspace;
+COMMENT ON COLUMN pglimit.denials.policy IS 'The policy that the answer named.';
 ALTER TABLE pglimit.denials
     DROP COLUMN app, DROP COLUMN max_requests,
     ADD PRIMARY KEY (key, minute, policy, workspace, shadow);

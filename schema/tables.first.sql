@@ -8,5 +8,6 @@ ALTER TABLE pglimit.denials
     ADD PRIMARY KEY (key, minute, policy, workspace, shadow, app);
 CREATE INDEX denials_of_workspace ON pglimit.denials (workspace) WHERE workspace <> '';
 
-COMMENT ON COLUMN pglimit.denials.app          IS 'The app, if the policy counts each by itself, or empty.';
+COMMENT ON COLUMN pglimit.denials.policy       IS 'The policy that the answer named, or ''(blocked)'' if the key or its workspace was blocked.';
+COMMENT ON COLUMN pglimit.denials.app          IS 'The app that the requests named, or empty.';
 COMMENT ON COLUMN pglimit.denials.max_requests IS 'The limit that was in force, or NULL where it was not recorded.';

@@ -24,7 +24,7 @@ func (op Op) Decides() bool { return op == Allow || op == Peek }
 type Request struct {
 	Op             Op
 	Key, Workspace string
-	Plan           string
+	App, Plan      string
 	Items          []Item    // one for each policy, none twice
 	Receipts       []Receipt // one for each item, to Settle or Renew
 	Holder         int64     // identifies a reservation with concurrent places, or is 0

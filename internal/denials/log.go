@@ -20,6 +20,9 @@ const (
 	maxMinutes = 15
 )
 
+// Blocked stands for the policy in the row of a blocked request, which no policy has denied.
+var Blocked = &core.Policy{Definition: core.Definition{Name: "(blocked)"}}
+
 // A Row names a row of pglimit.denials.
 type Row struct {
 	Minute              core.Time
