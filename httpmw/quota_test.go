@@ -143,12 +143,12 @@ func TestTheQuotasPageSellsAPlan(t *testing.T) {
 	g := newRig(t, policies...)
 	ctx, lim, w := t.Context(), g.lim, new(strings.Builder)
 
-	plans := map[string]map[string]int{"pro": {"monthly": 1_000_000}}
+	g.db.Exec(t, "SELECT pglimit.set_limit(plan => 'pro', policy => 'monthly', max_requests => 1000000)")
 	mw, err := httpmw.New(lim, httpmw.Config{
 		Also: []string{"monthly"},
 		Identify: func(r *http.Request) (httpmw.Caller, error) {
 			c := customerOf(r)
-			return httpmw.Caller{Key: c.KeyID, Workspace: c.Workspace, Limits: plans[c.Plan], Zone: c.Zone, Anchor: c.SubscribedAt}, nil
+			return httpmw.Caller{Key: c.KeyID, Workspace: c.Workspace, Plan: c.Plan, Zone: c.Zone, Anchor: c.SubscribedAt}, nil
 		},
 	})
 	testdb.Require(t, err)
@@ -158,7 +158,7 @@ func TestTheQuotasPageSellsAPlan(t *testing.T) {
 	equal(t, "warned at 80%", g.docsQuery("Warning at 80%"), `(acme,"2029-12-15 08:00:00+00",800000,1000000)`)
 
 	d, err := lim.Peek(ctx, pglimit.Request{
-		Workspace: c.Workspace, Policies: []string{"monthly"}, Limits: plans[c.Plan], Zone: c.Zone, Anchor: c.SubscribedAt,
+		Workspace: c.Workspace, Policies: []string{"monthly"}, Plan: c.Plan, Zone: c.Zone, Anchor: c.SubscribedAt,
 	})
 	if err != nil {
 		panic(err)

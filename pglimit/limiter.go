@@ -40,6 +40,9 @@ var (
 // [Decision.Degraded], with two exceptions: a denial may outlive a reset, a raised
 // limit or another instance's refund by 500 ms, and a crash or failover of the
 // database may forget the last moment's counts, apart from a [Quota]'s.
+//
+// With [Policy.Prefetch], no more than the limit is admitted, but
+// [Decision.Remaining] is approximate and a denial can come early.
 type Limiter struct {
 	config   Config
 	policies []*policy
