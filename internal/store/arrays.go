@@ -1,7 +1,6 @@
 package store
 
 import (
-	"errors"
 	"slices"
 	"time"
 
@@ -183,53 +182,6 @@ func position(set []core.Counter, c core.Counter) int {
 
 func int4(n int) int32 { return int32(n) } //nolint:gosec // Positions are bounded by the size of a batch.
 
-// meterArrays holds the definitions of the meters that one call uses.
-type meterArrays struct {
-	position map[core.Counter]int32 // of a policy and app, with no subject
-	policies []*core.Policy
-
-	names, policyNames, algorithms []string
-	perKey, shadow                 []bool
-	spans                          []time.Duration
-	limits                         []int64
-	burstFactors                   []int32
-	capacities                     sparse[pgtype.Int8]
-	lockouts                       sparse[pgtype.Interval]
-}
-
-func (m *meterArrays) clear() {
-	if m.position == nil {
-		m.position = make(map[core.Counter]int32)
-	}
-	clear(m.position)
-	m.policies, m.names, m.policyNames, m.algorithms = m.policies[:0], m.names[:0], m.policyNames[:0], m.algorithms[:0]
-	m.perKey, m.shadow, m.spans, m.limits, m.burstFactors = m.perKey[:0], m.shadow[:0], m.spans[:0], m.limits[:0], m.burstFactors[:0]
-	m.capacities.clear()
-	m.lockouts.clear()
-}
-
-// add returns the position, from 1, of the counter's meter.
-func (m *meterArrays) add(c core.Counter) int32 {
-	c.Subject = ""
-	if n, ok := m.position[c]; ok {
-		return n
-	}
-	p := c.Policy
-	m.policies = append(m.policies, p)
-	m.names = append(m.names, c.Meter())
-	m.policyNames = append(m.policyNames, p.Name)
-	m.algorithms = append(m.algorithms, string(p.Algorithm))
-	m.perKey = append(m.perKey, p.Per == core.PerKey)
-	m.shadow = append(m.shadow, p.Shadow)
-	m.spans = append(m.spans, p.Span())
-	m.limits = append(m.limits, p.Limit)
-	m.burstFactors = append(m.burstFactors, int4(p.BurstFactor))
-	m.capacities.add(pgtype.Int8{Int64: p.Capacity, Valid: true}, p.Capacity > 0)
-	m.lockouts.add(pgtype.Interval{Microseconds: p.Lockout.Microseconds(), Valid: true}, p.Lockout > 0)
-	m.position[c] = int4(len(m.policies))
-	return m.position[c]
-}
-
 // A sparse array leaves out the NULLs at its end, because SQL reads NULL past the end of an array.
 type sparse[T any] struct {
 	values []T
@@ -244,49 +196,5 @@ func (s *sparse[T]) add(value T, present bool) {
 	}
 }
 
-// numbered keeps the rows of a reply by their item, so that nothing depends on their order.
-type numbered[T any] struct {
-	rows []T
-	seen []bool
-}
-
-var errIncomplete = errors.New("the database's reply lacks a row")
-
-func (n *numbered[T]) expect(items int) {
-	n.rows, n.seen = slices.Grow(n.rows[:0], items)[:items], zeroed(n.seen, items)
-}
-
 // zeroed returns n zero values, in the memory of s.
 func zeroed[T any](s []T, n int) []T { return append(s[:0], make([]T, n)...) }
-
-// put takes an item's number from 1.
-func (n *numbered[T]) put(item int32, row T) {
-	if item >= 1 && int(item) <= len(n.rows) {
-		n.rows[item-1], n.seen[item-1] = row, true
-	}
-}
-
-func (n *numbered[T]) complete() error {
-	if slices.Contains(n.seen, false) {
-		return errIncomplete
-	}
-	return nil
-}
-
-// unpack reads what pglimit.packed has written, or nil.
-func unpack(packed []int64) *core.State {
-	const fixedPart = 8
-	if len(packed) < fixedPart {
-		return nil
-	}
-	at := func(micros int64) core.Time { return core.TimeOf(time.UnixMicro(micros)) }
-	s := &core.State{
-		WindowStart: at(packed[0]), NewestAt: at(packed[1]), Span: time.Duration(packed[2]) * time.Microsecond,
-		Limit: packed[3], Count: packed[4], Total: packed[5], Credit: packed[6], Generation: packed[7],
-		Slots: make([]core.Slot, (len(packed)-fixedPart)/2),
-	}
-	for i := range s.Slots {
-		s.Slots[i] = core.Slot{At: at(packed[fixedPart+2*i]), Value: packed[fixedPart+2*i+1]}
-	}
-	return s
-}
