@@ -35,19 +35,34 @@ BEGIN
     RETURN c;
 END $$;
 
--- The subject's temporary override, or its standing one, or NULLs if it has none or that has expired.
-CREATE FUNCTION pglimit.own_override(c pglimit.limit_change, p_temporary boolean) RETURNS pglimit.overrides
+-- Adds the override n, or gives its values to the one of the same kind that its subject has. Returns that one
+-- as it was, or NULLs. An override that means "at least" does not replace a higher one, which would lower the limit.
+--
+-- ON CONFLICT DO UPDATE names one index, and each kind of subject has its own, so it would have to be planned for each call.
+CREATE FUNCTION pglimit.store_override(n pglimit.overrides) RETURNS pglimit.overrides
 LANGUAGE plpgsql AS $$
 DECLARE
-    v_now timestamptz := pglimit.clock();
+    v_old pglimit.overrides;
 BEGIN
-    RETURN (SELECT o FROM pglimit.overrides o
-            WHERE (o.key = c.key OR o.workspace = c.workspace OR o.plan = c.plan) AND o.policy = c.policy
-              AND CASE WHEN p_temporary THEN o.expires_at > v_now ELSE o.expires_at IS NULL END);
+    -- This goes round again only if someone deletes the override between the two statements.
+    WHILE v_old.id IS NULL LOOP
+        INSERT INTO pglimit.overrides (key, workspace, plan, policy, max_requests, at_least, expires_at, reason)
+        VALUES (n.key, n.workspace, n.plan, n.policy, n.max_requests, n.at_least, n.expires_at, n.reason)
+        ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            RETURN NULL;
+        END IF;
+        SELECT * INTO v_old FROM pglimit.overrides o
+        WHERE (o.key = n.key OR o.workspace = n.workspace OR o.plan = n.plan) AND o.policy = n.policy
+          AND (o.expires_at IS NULL) = (n.expires_at IS NULL)
+        FOR NO KEY UPDATE;
+    END LOOP;
+    UPDATE pglimit.overrides SET (max_requests, at_least, expires_at, reason) = (n.max_requests, n.at_least, n.expires_at, n.reason)
+    WHERE id = v_old.id AND (NOT n.at_least OR n.max_requests >= max_requests);
+    RETURN v_old;
 END $$;
 
--- Adds a subject's standing or temporary override, or replaces the one it has. An
--- override that means "at least" does not replace a higher one, because that would lower the limit.
+-- Sets a subject's standing or temporary override, and says how that goes with the ones that it has.
 -- Generic plans spare a spreadsheet the planning of each query for each of its rows.
 CREATE FUNCTION pglimit.put_override(
     p_key text, p_workspace text, p_policy text, p_max_requests bigint, p_expires_at timestamptz, p_reason text,
@@ -60,22 +75,16 @@ SET jit = off AS $$
 DECLARE
     c         pglimit.limit_change := pglimit.begin_edit(p_key, p_workspace, p_plan, p_policy);
     v_subject text                 := pglimit.override_subject_in_words(c.key, c.workspace, c.plan);
-    v_id      bigint;
-    v_other   pglimit.overrides    := CASE WHEN p_at_least AND p_expires_at IS NOT NULL THEN pglimit.own_override(c, true) END;
+    v_now     timestamptz          := pglimit.clock();
+    v_new     pglimit.overrides;
+    v_other   pglimit.overrides;
 BEGIN
-    -- ON CONFLICT names one index, and each kind of subject has its own.
-    EXECUTE format(
-        'INSERT INTO pglimit.overrides AS o (%1$I, policy, max_requests, expires_at, reason, at_least) VALUES ($1, $2, $3, $4, $5, $6)
-         ON CONFLICT (%1$I, policy, (expires_at IS NULL)) WHERE %1$I IS NOT NULL DO UPDATE
-         SET (max_requests, expires_at, reason, at_least) = (excluded.max_requests, excluded.expires_at, excluded.reason, excluded.at_least)
-         WHERE NOT excluded.at_least OR excluded.max_requests >= o.max_requests
-         RETURNING id',
-        CASE WHEN c.key IS NOT NULL THEN 'key' WHEN c.workspace IS NOT NULL THEN 'workspace' ELSE 'plan' END)
-    INTO v_id USING coalesce(c.key, c.workspace, c.plan), c.policy, p_max_requests, p_expires_at, p_reason, p_at_least;
+    SELECT c.key, c.workspace, c.plan, c.policy, p_max_requests, p_at_least, p_expires_at, p_reason
+    INTO v_new.key, v_new.workspace, v_new.plan, v_new.policy, v_new.max_requests, v_new.at_least, v_new.expires_at, v_new.reason;
+    v_other      := pglimit.store_override(v_new);
     c.expires_at := p_expires_at;
 
-    IF v_id IS NULL THEN
-        v_other := pglimit.own_override(c, p_expires_at IS NOT NULL);
+    IF p_at_least AND v_other.max_requests > p_max_requests THEN
         IF v_other.expires_at < p_expires_at THEN
             RAISE invalid_parameter_value USING
                 MESSAGE = format('%s has a temporary override of %s until %s, which this one would replace and lower',
@@ -84,12 +93,13 @@ BEGIN
         END IF;
         RAISE WARNING 'nothing was changed: % already has an override of %', v_subject, v_other.max_requests;
         c.expires_at := v_other.expires_at;
-    ELSIF v_other.expires_at > p_expires_at THEN
+    ELSIF p_at_least AND v_other.expires_at > p_expires_at THEN
         RAISE WARNING '% had a temporary override of % until %, which this shorter one replaces',
             v_subject, v_other.max_requests, pglimit.time_in_words(v_other.expires_at)
             USING HINT = 'That one does not come back when this one ends. Set it again then, or reverse this with pglimit.undo.';
     ELSIF p_expires_at IS NULL THEN
-        v_other := pglimit.own_override(c, true);
+        SELECT * INTO v_other FROM pglimit.overrides o
+        WHERE (o.key = c.key OR o.workspace = c.workspace OR o.plan = c.plan) AND o.policy = c.policy AND o.expires_at > v_now;
         IF NOT v_other.at_least OR v_other.max_requests > p_max_requests THEN
             RAISE WARNING 'the new limit of % is outranked by its temporary override of %, until %',
                 v_subject, v_other.max_requests, pglimit.time_in_words(v_other.expires_at)
