@@ -60,6 +60,7 @@ var sources = []string{
 	"spreadsheet.sql",
 	"allow_input.sql",
 	"allow_denials.sql",
+	"allow_reply.sql",
 	"allow.sql",
 	"idle_edits.sql",
 	"idempotency.sql",
