@@ -129,6 +129,15 @@ func TestBillingKeepsUsageThroughAReset(t *testing.T) {
 	}
 }
 
+func TestAnOpenPeriodThatIsDeletedStartsAgain(t *testing.T) {
+	t.Parallel()
+	db, _ := newBillingDB(t)
+	requireRoom(t, db, 20, "key_123", 20)
+	db.Exec(t, "DELETE FROM pglimit.quota_periods")
+	requireRoom(t, db, 20, "key_123", 20)
+	expectValue(t, db, "20", usedBy("key_123"))
+}
+
 func TestBillingAfterOldPeriodsAreDeleted(t *testing.T) {
 	t.Parallel()
 	db, clock := newBillingDB(t)

@@ -301,7 +301,7 @@ CREATE INDEX counters_of_workspace ON pglimit.counters (workspace) WHERE workspa
 
 COMMENT ON COLUMN pglimit.counters.span         IS 'The window''s length, which a lock-out extends. It has no days in it, so summer time cannot stretch it.';
 COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.';
-COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
+COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62. Quota: the period''s fast_total, as far as count includes it.';
 COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
 COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
 COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of the next token that have refilled.';
@@ -338,12 +338,14 @@ CREATE TABLE pglimit.quota_periods (
     max_requests bigint           NOT NULL,
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
+    fast_total   bigint           NOT NULL DEFAULT 0,
     plan         text COLLATE "C",
     padding      text             DEFAULT pglimit.padding(),
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
 COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.fast_total IS 'What has been added to this row without updating its counter.';
 COMMENT ON COLUMN pglimit.quota_periods.padding IS 'Spaces that the first update drops, which leaves room on the page for later ones.';
 COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
 COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';
@@ -1781,7 +1783,7 @@ BEGIN
 END $$;
 
 CREATE VIEW pglimit.quota_totals AS
-SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests, q.fast_total,
        pglimit.sum_of(q.used, a.used) AS used, pglimit.sum_of(q.counted, a.counted) AS counted
 FROM pglimit.quota_periods q
 CROSS JOIN LATERAL (
@@ -1809,6 +1811,31 @@ DO $migration$ BEGIN EXECUTE $file$
 -- The quota. Its counter is a fixed window whose start and span are those of the open
 -- period. The counter is also the subject's lock, but it is only a copy: whenever it has no
 -- open period, as after TRUNCATE counters, that is read from the record again.
+--
+-- The fast path locks the counter, but writes only the period's row, where it keeps a running
+-- total of its own. The counter's total says how much of that its count includes.
+
+-- The counter with all that the fast path has spent. p_fast_total is NULL if the owner has deleted the period.
+CREATE FUNCTION pglimit.with_fast_total(c pglimit.counters, p_fast_total bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    c.count := CASE WHEN p_fast_total IS NULL THEN 0 ELSE c.count + greatest(p_fast_total - c.total, 0) END;
+    c.total := coalesce(p_fast_total, 0);
+    RETURN c;
+END $$;
+
+-- The same for a counter as it is stored. One that has spilled takes no fast path, so it lacks nothing.
+CREATE FUNCTION pglimit.quota_caught_up(c pglimit.counters) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_fast_total bigint;
+BEGIN
+    IF pglimit.is_spilled(c.revision) THEN
+        RETURN c;
+    END IF;
+    SELECT q.fast_total INTO v_fast_total FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (c.key, c.meter, c.window_start);
+    RETURN pglimit.with_fast_total(c, v_fast_total);
+END $$;
 
 -- The counter with the subject's latest recorded period, if it has none that is open itself.
 CREATE FUNCTION pglimit.quota_reloaded(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
@@ -1820,6 +1847,7 @@ BEGIN
         SELECT * INTO q FROM pglimit.quota_totals WHERE (key, meter) = (c.key, c.meter) ORDER BY period_start DESC LIMIT 1;
         IF FOUND THEN
             c := pglimit.in_period(c, q.period_start, q.period_end, least(greatest(q.counted, 0), pglimit.highest_count()));
+            c.total        := q.fast_total;
             c.workspace    := q.workspace;
             c.plan         := q.plan;
             c.plan_limit   := q.plan_limit;
@@ -1836,6 +1864,7 @@ BEGIN
     c.newest_at    := p_start;
     c.span         := pglimit.span_of(pglimit.micros(p_end) - pglimit.micros(p_start));
     c.count        := p_count;
+    c.total        := 0;
     RETURN c;
 END $$;
 
@@ -1859,7 +1888,7 @@ END $$;
 CREATE FUNCTION pglimit.quota_charged(c pglimit.counters, t pglimit.terms, p_cost bigint) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN pglimit.with_state(c, t, c.span, c.window_start, c.newest_at, least(c.count + p_cost, pglimit.highest_count()));
+    RETURN pglimit.with_state(c, t, c.span, c.window_start, c.newest_at, least(c.count + p_cost, pglimit.highest_count()), c.total);
 END $$;
 
 -- The recorded period that holds p_at. Usage from an outage can fall where there is none
@@ -1928,8 +1957,8 @@ BEGIN
     RETURN c;
 END $$;
 
--- The fast path, for counters whose period is open. Instances keep every quota's state, and
--- packing each would be dear. So total carries the period's start, which is all that they lack.
+-- The fast path, for counters whose period is open and whose terms have not changed. Instances keep every
+-- quota's state, and packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
@@ -1954,37 +1983,32 @@ BEGIN
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
-    RETURN QUERY
-    WITH spent AS (
-        UPDATE pglimit.counters c
-        SET (workspace, plan, plan_limit, max_requests) = (d.workspace, d.plan, d.plan_limit, d.max_requests),
-            revision = pglimit.next_revision(c.revision, v_call.horizon),
-            count    = c.count + d.cost
+    -- Under an old snapshot the period's row gathers versions, so its counter has to count towards a spill.
+    IF v_call.horizon <> 0 THEN
+        UPDATE pglimit.counters c SET revision = c.revision + 1
         FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
                                 p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
-        WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
-          AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
-        RETURNING c.key, c.meter, c.workspace, c.plan, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
-                  c.plan_limit, c.max_requests, c.count, c.generation, d.cost
-    ), recorded AS (
-        UPDATE pglimit.quota_periods q
-        SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
-            padding = NULL,
-            used    = least(q.used + s.cost, 8e18::bigint),
-            counted = q.counted + s.cost
-        FROM spent s
-        WHERE pglimit.is_counter(q.key, q.meter, s.key, s.meter) AND q.period_start = s.window_start
-        RETURNING 1
-    ), restored AS (
-        -- A period's row is missing only if the owner has deleted it. An upsert would cost every request more.
-        INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
-        SELECT s.key, s.meter, s.workspace, s.plan, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
-        WHERE (SELECT count(*) FROM recorded) < (SELECT count(*) FROM spent)
-        ON CONFLICT DO NOTHING
-    )
-    SELECT v_now, v_call.version, v_call.suspended, v_call.waited, s.key, s.meter,
-           s.max_requests, s.max_requests - s.count, s.window_end, s.generation, pglimit.micros(s.window_start), NULL::bigint[]
-    FROM spent s;
+        WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.is_in_place(c.revision);
+    END IF;
+
+    RETURN QUERY
+    UPDATE pglimit.quota_periods q
+    SET padding    = NULL,
+        used       = least(q.used + d.cost, 8e18::bigint),
+        counted    = q.counted + d.cost,
+        fast_total = q.fast_total + d.cost
+    FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d,
+         LATERAL (SELECT c.key, c.meter, c.window_start, c.generation, d.max_requests - c.count + c.total AS highest_total
+                  FROM pglimit.counters c
+                  WHERE (c.key, c.meter) = (d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
+                    AND NOT pglimit.is_released(c.window_start, c.span, v_now)
+                    AND (c.workspace, c.plan, c.plan_limit, c.max_requests) IS NOT DISTINCT FROM (d.workspace, d.plan, d.plan_limit, d.max_requests)
+                  FOR NO KEY UPDATE) AS locked
+    WHERE pglimit.is_counter(q.key, q.meter, locked.key, locked.meter) AND q.period_start = locked.window_start
+      AND q.fast_total + d.cost <= least(locked.highest_total, pglimit.highest_count())
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, q.key, q.meter,
+              d.max_requests, locked.highest_total - q.fast_total, q.period_end, locked.generation, pglimit.micros(q.period_start), NULL::bigint[];
 END $$;
 $file$; END $migration$;
 -- +goose StatementEnd
@@ -2129,14 +2153,27 @@ BEGIN
                  FROM (SELECT unnest(p_keys), unnest(p_meter_of)) AS d (key, m));
 END $$;
 
+-- The state of a counter whose row may not have all of it.
+CREATE FUNCTION pglimit.newest_state(c pglimit.counters, p_xmin xid, p_horizon bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT pglimit.is_in_place(c.revision) THEN
+        c := pglimit.read_spilled(c, p_xmin, p_horizon);
+    END IF;
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN pglimit.quota_caught_up(c);
+    END IF;
+    RETURN c;
+END $$;
+
 -- The stored state of each given counter, or the given blank if it has none. A counter
 -- that can move back into its row comes with revision 0.
 CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[], p_horizon bigint) RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) THEN c
-                                     ELSE pglimit.read_spilled(c, c.xmin, p_horizon) END
+        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) AND NOT pglimit.is_quota(c.meter) THEN c
+                                     ELSE pglimit.newest_state(c, c.xmin, p_horizon) END
                          FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
         FROM unnest(p_blanks) AS b);
 END $$;
@@ -4059,7 +4096,11 @@ CREATE VIEW pglimit.live_counters AS
 SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app,
        CASE m.algorithm WHEN 'quota' THEN (pglimit.span_micros((c.counter).span) / 1000000)::integer ELSE m.window_seconds END AS window_seconds,
        clock.now,
-       CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
+       CASE WHEN m.algorithm = 'quota'
+            THEN pglimit.with_fast_total(c.counter, (SELECT q.fast_total FROM pglimit.quota_periods q
+                                                     WHERE (q.key, q.meter, q.period_start) = (c.key, c.meter, (c.counter).window_start)))
+            WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now)
+            ELSE c.counter END AS counter
 FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
 WHERE NOT pglimit.is_expired(c.counter, clock.now)
   -- NOT EXISTS could become a join that reads all resets for each counter, because their statistics are seldom current.
@@ -6301,6 +6342,7 @@ BEGIN
     DROP FUNCTION pglimit.locker;
     DROP FUNCTION pglimit.try_lock_counter;
     DROP FUNCTION pglimit.read_counters;
+    DROP FUNCTION pglimit.newest_state;
     DROP FUNCTION pglimit.blank_counters;
     DROP FUNCTION pglimit.needed_bursts;
     DROP FUNCTION pglimit.burst_terms;
@@ -6324,6 +6366,8 @@ BEGIN
     DROP FUNCTION pglimit.quota_opened;
     DROP FUNCTION pglimit.in_period;
     DROP FUNCTION pglimit.quota_reloaded;
+    DROP FUNCTION pglimit.quota_caught_up;
+    DROP FUNCTION pglimit.with_fast_total;
     DROP FUNCTION pglimit.flush_v2;
     DROP VIEW pglimit.quota_totals;
     DROP FUNCTION pglimit.record_usage;

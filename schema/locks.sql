@@ -8,14 +8,27 @@ BEGIN
                  FROM (SELECT unnest(p_keys), unnest(p_meter_of)) AS d (key, m));
 END $$;
 
+-- The state of a counter whose row may not have all of it.
+CREATE FUNCTION pglimit.newest_state(c pglimit.counters, p_xmin xid, p_horizon bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT pglimit.is_in_place(c.revision) THEN
+        c := pglimit.read_spilled(c, p_xmin, p_horizon);
+    END IF;
+    IF pglimit.is_quota(c.meter) THEN
+        RETURN pglimit.quota_caught_up(c);
+    END IF;
+    RETURN c;
+END $$;
+
 -- The stored state of each given counter, or the given blank if it has none. A counter
 -- that can move back into its row comes with revision 0.
 CREATE FUNCTION pglimit.read_counters(p_blanks pglimit.counters[], p_horizon bigint) RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) THEN c
-                                     ELSE pglimit.read_spilled(c, c.xmin, p_horizon) END
+        SELECT coalesce((SELECT CASE WHEN pglimit.is_in_place(c.revision) AND NOT pglimit.is_quota(c.meter) THEN c
+                                     ELSE pglimit.newest_state(c, c.xmin, p_horizon) END
                          FROM pglimit.counters c WHERE (c.key, c.meter) = (b.key, b.meter)), b)
         FROM unnest(p_blanks) AS b);
 END $$;

@@ -1,6 +1,31 @@
 -- The quota. Its counter is a fixed window whose start and span are those of the open
 -- period. The counter is also the subject's lock, but it is only a copy: whenever it has no
 -- open period, as after TRUNCATE counters, that is read from the record again.
+--
+-- The fast path locks the counter, but writes only the period's row, where it keeps a running
+-- total of its own. The counter's total says how much of that its count includes.
+
+-- The counter with all that the fast path has spent. p_fast_total is NULL if the owner has deleted the period.
+CREATE FUNCTION pglimit.with_fast_total(c pglimit.counters, p_fast_total bigint) RETURNS pglimit.counters
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    c.count := CASE WHEN p_fast_total IS NULL THEN 0 ELSE c.count + greatest(p_fast_total - c.total, 0) END;
+    c.total := coalesce(p_fast_total, 0);
+    RETURN c;
+END $$;
+
+-- The same for a counter as it is stored. One that has spilled takes no fast path, so it lacks nothing.
+CREATE FUNCTION pglimit.quota_caught_up(c pglimit.counters) RETURNS pglimit.counters
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_fast_total bigint;
+BEGIN
+    IF pglimit.is_spilled(c.revision) THEN
+        RETURN c;
+    END IF;
+    SELECT q.fast_total INTO v_fast_total FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (c.key, c.meter, c.window_start);
+    RETURN pglimit.with_fast_total(c, v_fast_total);
+END $$;
 
 -- The counter with the subject's latest recorded period, if it has none that is open itself.
 CREATE FUNCTION pglimit.quota_reloaded(c pglimit.counters, p_at timestamptz) RETURNS pglimit.counters
@@ -12,6 +37,7 @@ BEGIN
         SELECT * INTO q FROM pglimit.quota_totals WHERE (key, meter) = (c.key, c.meter) ORDER BY period_start DESC LIMIT 1;
         IF FOUND THEN
             c := pglimit.in_period(c, q.period_start, q.period_end, least(greatest(q.counted, 0), pglimit.highest_count()));
+            c.total        := q.fast_total;
             c.workspace    := q.workspace;
             c.plan         := q.plan;
             c.plan_limit   := q.plan_limit;
@@ -28,6 +54,7 @@ BEGIN
     c.newest_at    := p_start;
     c.span         := pglimit.span_of(pglimit.micros(p_end) - pglimit.micros(p_start));
     c.count        := p_count;
+    c.total        := 0;
     RETURN c;
 END $$;
 
@@ -51,7 +78,7 @@ END $$;
 CREATE FUNCTION pglimit.quota_charged(c pglimit.counters, t pglimit.terms, p_cost bigint) RETURNS pglimit.counters
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN pglimit.with_state(c, t, c.span, c.window_start, c.newest_at, least(c.count + p_cost, pglimit.highest_count()));
+    RETURN pglimit.with_state(c, t, c.span, c.window_start, c.newest_at, least(c.count + p_cost, pglimit.highest_count()), c.total);
 END $$;
 
 -- The recorded period that holds p_at. Usage from an outage can fall where there is none
@@ -120,8 +147,8 @@ BEGIN
     RETURN c;
 END $$;
 
--- The fast path, for counters whose period is open. Instances keep every quota's state, and
--- packing each would be dear. So total carries the period's start, which is all that they lack.
+-- The fast path, for counters whose period is open and whose terms have not changed. Instances keep every
+-- quota's state, and packing each would be dear. So total carries the period's start, which is all that they lack.
 CREATE FUNCTION pglimit.spend_quota_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_copy_version bigint, p_copy_times tstzrange,
     -- for each meter
@@ -146,35 +173,30 @@ BEGIN
                                                         p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests);
     END IF;
 
-    RETURN QUERY
-    WITH spent AS (
-        UPDATE pglimit.counters c
-        SET (workspace, plan, plan_limit, max_requests) = (d.workspace, d.plan, d.plan_limit, d.max_requests),
-            revision = pglimit.next_revision(c.revision, v_call.horizon),
-            count    = c.count + d.cost
+    -- Under an old snapshot the period's row gathers versions, so its counter has to count towards a spill.
+    IF v_call.horizon <> 0 THEN
+        UPDATE pglimit.counters c SET revision = c.revision + 1
         FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
                                 p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d
-        WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
-          AND NOT pglimit.is_released(c.window_start, c.span, v_now) AND c.count + d.cost <= d.max_requests
-        RETURNING c.key, c.meter, c.workspace, c.plan, c.window_start, pglimit.fixed_falls_to(c) AS window_end,
-                  c.plan_limit, c.max_requests, c.count, c.generation, d.cost
-    ), recorded AS (
-        UPDATE pglimit.quota_periods q
-        SET (workspace, plan, plan_limit, max_requests) = (s.workspace, s.plan, s.plan_limit, s.max_requests),
-            padding = NULL,
-            used    = least(q.used + s.cost, 8e18::bigint),
-            counted = q.counted + s.cost
-        FROM spent s
-        WHERE pglimit.is_counter(q.key, q.meter, s.key, s.meter) AND q.period_start = s.window_start
-        RETURNING 1
-    ), restored AS (
-        -- A period's row is missing only if the owner has deleted it. An upsert would cost every request more.
-        INSERT INTO pglimit.quota_periods (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
-        SELECT s.key, s.meter, s.workspace, s.plan, s.window_start, s.window_end, s.plan_limit, s.max_requests, s.cost, s.cost FROM spent s
-        WHERE (SELECT count(*) FROM recorded) < (SELECT count(*) FROM spent)
-        ON CONFLICT DO NOTHING
-    )
-    SELECT v_now, v_call.version, v_call.suspended, v_call.waited, s.key, s.meter,
-           s.max_requests, s.max_requests - s.count, s.window_end, s.generation, pglimit.micros(s.window_start), NULL::bigint[]
-    FROM spent s;
+        WHERE pglimit.is_counter(c.key, c.meter, d.key, d.meter) AND pglimit.is_in_place(c.revision);
+    END IF;
+
+    RETURN QUERY
+    UPDATE pglimit.quota_periods q
+    SET padding    = NULL,
+        used       = least(q.used + d.cost, 8e18::bigint),
+        counted    = q.counted + d.cost,
+        fast_total = q.fast_total + d.cost
+    FROM pglimit.batch_rows('quota', p_meters, p_algorithms, p_spans,
+                            p_keys, p_meter_of, p_workspaces, p_plans, p_plan_limits, p_max_requests, p_costs) AS d,
+         LATERAL (SELECT c.key, c.meter, c.window_start, c.generation, d.max_requests - c.count + c.total AS highest_total
+                  FROM pglimit.counters c
+                  WHERE (c.key, c.meter) = (d.key, d.meter) AND pglimit.suits_fast_path(c, v_now)
+                    AND NOT pglimit.is_released(c.window_start, c.span, v_now)
+                    AND (c.workspace, c.plan, c.plan_limit, c.max_requests) IS NOT DISTINCT FROM (d.workspace, d.plan, d.plan_limit, d.max_requests)
+                  FOR NO KEY UPDATE) AS locked
+    WHERE pglimit.is_counter(q.key, q.meter, locked.key, locked.meter) AND q.period_start = locked.window_start
+      AND q.fast_total + d.cost <= least(locked.highest_total, pglimit.highest_count())
+    RETURNING v_now, v_call.version, v_call.suspended, v_call.waited, q.key, q.meter,
+              d.max_requests, locked.highest_total - q.fast_total, q.period_end, locked.generation, pglimit.micros(q.period_start), NULL::bigint[];
 END $$;

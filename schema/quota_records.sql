@@ -47,7 +47,7 @@ BEGIN
 END $$;
 
 CREATE VIEW pglimit.quota_totals AS
-SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests,
+SELECT q.key, q.meter, q.workspace, q.plan, q.period_start, q.period_end, q.plan_limit, q.max_requests, q.fast_total,
        pglimit.sum_of(q.used, a.used) AS used, pglimit.sum_of(q.counted, a.counted) AS counted
 FROM pglimit.quota_periods q
 CROSS JOIN LATERAL (

@@ -21,7 +21,7 @@ CREATE INDEX counters_of_workspace ON pglimit.counters (workspace) WHERE workspa
 
 COMMENT ON COLUMN pglimit.counters.span         IS 'The window''s length, which a lock-out extends. It has no days in it, so summer time cannot stretch it.';
 COMMENT ON COLUMN pglimit.counters.newest_at    IS 'The latest time in the row.';
-COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62.';
+COMMENT ON COLUMN pglimit.counters.total        IS 'Rolling and token bucket: all that this row has admitted, modulo 2^62. Quota: the period''s fast_total, as far as count includes it.';
 COMMENT ON COLUMN pglimit.counters.slots        IS 'Pairs of a time in microseconds and a number. Rolling: each slot but the newest, and the total at its end. Concurrent: each place, and its holder.';
 COMMENT ON COLUMN pglimit.counters.revision     IS 'Up to 100, the updates under an old snapshot. Above that, newer states are in counter_versions.';
 COMMENT ON COLUMN pglimit.counters.credit       IS 'Token bucket: the parts of the next token that have refilled.';
@@ -58,12 +58,14 @@ CREATE TABLE pglimit.quota_periods (
     max_requests bigint           NOT NULL,
     used         bigint           NOT NULL,
     counted      bigint           NOT NULL,
+    fast_total   bigint           NOT NULL DEFAULT 0,
     plan         text COLLATE "C",
     padding      text             DEFAULT pglimit.padding(),
     PRIMARY KEY (key, meter, period_start)
 ) WITH (fillfactor = 70, vacuum_truncate = off);
 CREATE INDEX quota_periods_of_workspace ON pglimit.quota_periods (workspace) WHERE workspace IS NOT NULL;
 COMMENT ON TABLE  pglimit.quota_periods         IS 'One row for each subject and period, kept until the owner deletes it. Read the view quota_usage instead.';
+COMMENT ON COLUMN pglimit.quota_periods.fast_total IS 'What has been added to this row without updating its counter.';
 COMMENT ON COLUMN pglimit.quota_periods.padding IS 'Spaces that the first update drops, which leaves room on the page for later ones.';
 COMMENT ON COLUMN pglimit.quota_periods.used    IS 'What was served, apart from what is still in quota_additions.';
 COMMENT ON COLUMN pglimit.quota_periods.counted IS 'The part of that which counts against the limit. A reset takes it to 0.';

@@ -6,7 +6,11 @@ CREATE VIEW pglimit.live_counters AS
 SELECT c.key, c.meter, c.workspace, m.policy, m.per, m.algorithm, m.app,
        CASE m.algorithm WHEN 'quota' THEN (pglimit.span_micros((c.counter).span) / 1000000)::integer ELSE m.window_seconds END AS window_seconds,
        clock.now,
-       CASE WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now) ELSE c.counter END AS counter
+       CASE WHEN m.algorithm = 'quota'
+            THEN pglimit.with_fast_total(c.counter, (SELECT q.fast_total FROM pglimit.quota_periods q
+                                                     WHERE (q.key, q.meter, q.period_start) = (c.key, c.meter, (c.counter).window_start)))
+            WHEN (c.counter).newest_at > clock.now THEN pglimit.rewound(c.counter, clock.now)
+            ELSE c.counter END AS counter
 FROM pglimit.clock() AS clock (now), pglimit.current_counters c, pglimit.parse_meter(c.meter) AS m
 WHERE NOT pglimit.is_expired(c.counter, clock.now)
   -- NOT EXISTS could become a join that reads all resets for each counter, because their statistics are seldom current.
