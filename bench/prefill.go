@@ -102,7 +102,7 @@ func (db *database) prefillOverrides(ctx context.Context, t trial) error {
 		return err
 	}
 	return pgx.BeginFunc(ctx, db.pool, func(tx pgx.Tx) error {
-		// This skips the triggers that check each row and write its history, which would take minutes.
+		// This skips the triggers that check each row and write its history, which would take seconds.
 		if _, err := tx.Exec(ctx, "SET LOCAL session_replication_role = replica"); err != nil {
 			return err
 		}

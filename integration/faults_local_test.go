@@ -180,7 +180,7 @@ func TestAnOutageKeepsExpiries(t *testing.T) {
 	}
 }
 
-// fillOverrides passes over the triggers, which would take minutes for so many rows.
+// fillOverrides passes over the triggers, which would take seconds for so many rows.
 func fillOverrides(n int) string {
 	return fmt.Sprintf(`ALTER TABLE pglimit.overrides DISABLE TRIGGER USER;
 		INSERT INTO pglimit.overrides (key, policy, max_requests)
