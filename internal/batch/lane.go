@@ -39,6 +39,7 @@ type lane struct {
 
 	mu             sync.Mutex
 	waiting, taken []*Job
+	oldest         core.Instant // the start from which the watchdog counts, while sending
 	sending        bool
 	closed         bool
 
@@ -68,6 +69,9 @@ func (ln *lane) enqueue(j *Job) error {
 	j.deadline.Store(int64(j.Start + ln.queue.config.Timeout))
 	ln.waiting = append(ln.waiting, j)
 	ln.progress.waiting.Add(1)
+	if ln.sending && j.Start < ln.oldest {
+		ln.watch(j.Start, ln.clock.Now())
+	}
 	ln.mu.Unlock()
 
 	if ahead == 0 {
@@ -177,20 +181,27 @@ func (ln *lane) take(closed bool) ([]*Job, core.Instant) {
 	ln.sending, ln.closed = true, closed
 
 	now := ln.clock.Now()
-	oldest := now
-	if len(ln.taken) > 0 {
-		oldest = ln.taken[0].Start
-	}
 	for _, j := range ln.busy {
 		j.expire(now)
-		oldest = min(oldest, j.Start)
 	}
 	ln.taken, ln.busy = slices.Insert(ln.taken, 0, ln.busy...), ln.busy[:0]
 	ln.progress.begun.Add(1)
 	ln.progress.waiting.Store(0)
 	ln.progress.inFlight.Store(int64(len(ln.taken)))
-	ln.watchdog.Reset(oldest + ln.queue.config.Timeout - now)
+
+	// The first job need not be the oldest, because a request that is asked again keeps its start.
+	oldest := now
+	for _, j := range ln.taken {
+		oldest = min(oldest, j.Start)
+	}
+	ln.watch(oldest, now)
 	return ln.taken, now
+}
+
+// watch sets the watchdog to the deadline of a job that started at oldest. It needs the lane's lock.
+func (ln *lane) watch(oldest, now core.Instant) {
+	ln.oldest = oldest
+	ln.watchdog.Reset(oldest + ln.queue.config.Timeout - now)
 }
 
 func (ln *lane) rest() {

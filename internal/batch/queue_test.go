@@ -1,12 +1,25 @@
 package batch
 
 import (
+	"context"
+	"errors"
 	"strconv"
 	"testing"
 	"time"
 
 	"github.com/pglimit/pglimit/internal/core"
+	"github.com/pglimit/pglimit/internal/fakeclock"
 )
+
+func submit(t *testing.T, q *Queue, r core.Request, start core.Instant) *Job {
+	t.Helper()
+	j := NewJob()
+	j.Request, j.Start = r, start
+	if err := q.Submit(j); err != nil {
+		t.Fatal(err)
+	}
+	return j
+}
 
 // A laneMarker answers each request with its lane's number, in place of a time.
 type laneMarker core.Time
@@ -23,11 +36,7 @@ func TestAHoldersRequestsStayInOneLaneWhenTheSecondOpens(t *testing.T) {
 	q := New(Config{Clock: clock, Timeout: time.Minute, NewDecider: func() core.Decider { lanes++; return lanes }})
 	defer q.Close()
 	laneOf := func(r core.Request) core.Time {
-		j := NewJob()
-		j.Request, j.Start = r, clock.Now()
-		if err := q.Submit(j); err != nil {
-			t.Fatal(err)
-		}
+		j := submit(t, q, r, clock.Now())
 		if err := j.Wait(t.Context()); err != nil {
 			t.Fatal(err)
 		}
@@ -63,26 +72,50 @@ func TestARequestTakesTheFreeLaneUnlessItsSubjectIsInFlight(t *testing.T) {
 	q := New(Config{Clock: clock, Timeout: time.Minute, NewDecider: func() core.Decider { lane.laneMarker++; return lane }})
 	defer q.Close()
 	q.wide.Store(true)
-	submit := func(key string) *Job {
-		j := NewJob()
-		j.Request, j.Start = core.Request{Key: key}, clock.Now()
-		if err := q.Submit(j); err != nil {
-			t.Fatal(err)
-		}
-		return j
-	}
+	ask := func(key string) *Job { return submit(t, q, core.Request{Key: key}, clock.Now()) }
 	other := "b"
 	for q.dispatcher.slotOf(&core.Request{Key: other}) == q.dispatcher.slotOf(&core.Request{Key: "a"}) {
 		other += "b"
 	}
 
-	first := submit("a")
+	first := ask("a")
 	<-lane.began
-	same, different := submit("a"), submit(other)
+	same, different := ask("a"), ask(other)
 	close(lane.gate)
 	for j, want := range map[*Job]core.Time{first: 1, same: 1, different: 2} {
 		if err := j.Wait(t.Context()); err != nil || j.Outcome.At != want {
 			t.Errorf("key %s took lane %d with the error %v, want lane %d", j.Request.Key, j.Outcome.At, err, want)
 		}
+	}
+}
+
+// A request that is asked again keeps its start, so a job can be older than those ahead of it.
+func TestAnOlderJobKeepsItsDeadlineBehindNewerOnes(t *testing.T) {
+	const timeout = time.Hour
+	for name, sent := range map[string]bool{"waiting": false, "sent": true} {
+		t.Run(name, func(t *testing.T) {
+			lane := gatedLane{began: make(chan struct{}, 8), gate: make(chan struct{})}
+			clock := new(fakeclock.Clock)
+			clock.Advance(timeout)
+			q := New(Config{Clock: clock, Timeout: timeout, NewDecider: func() core.Decider { return lane }})
+			defer q.Close()
+			defer close(lane.gate)
+
+			submit(t, q, core.Request{}, clock.Now())
+			<-lane.began
+			submit(t, q, core.Request{}, clock.Now())
+			older := submit(t, q, core.Request{}, clock.Now()-timeout+time.Millisecond)
+			if sent {
+				lane.gate <- struct{}{}
+				<-lane.began
+			}
+			clock.Advance(time.Millisecond)
+
+			ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+			defer cancel()
+			if err := older.Wait(ctx); err != nil || !errors.Is(older.Outcome.Err, errTimeout) {
+				t.Errorf("Wait returned %v and the outcome has %v, want a timeout in the outcome", err, older.Outcome.Err)
+			}
+		})
 	}
 }
