@@ -133,9 +133,9 @@ func (ln *lane) deliver(n int, o *core.Outcome) {
 	// Once the first answer is there, the others are about to follow.
 	if ln.progress.inFlight.Load() > 0 {
 		ln.progress.inFlight.Store(0)
-		if o.Crowded {
-			ln.queue.crowded.Store(true)
-		}
+	}
+	if o.Crowded && !ln.queue.crowded.Load() {
+		ln.queue.crowded.Store(true)
 	}
 	if o.Err != nil && errors.Is(o.Err, core.ErrBusy) {
 		ln.queue.dispatcher.keep(ln.requests[n], ln)
