@@ -1,6 +1,7 @@
 package httpmw_test
 
 import (
+	"fmt"
 	"net/http"
 	"strconv"
 	"testing"
@@ -69,7 +70,7 @@ func TestCostsAndRefundsCorrectWhatLeasesHavePaid(t *testing.T) {
 	} {
 		for _, hidden := range []bool{false, true} {
 			for _, algorithm := range []pglimit.Algorithm{pglimit.Fixed, pglimit.Rolling} {
-				t.Run(name, func(t *testing.T) {
+				t.Run(fmt.Sprintf("%s, hidden %t, algorithm %d", name, hidden, algorithm), func(t *testing.T) {
 					tokens := prefetched("tokens", pglimit.PerWorkspace)
 					tokens.Algorithm = algorithm
 					g := newRig(t, prefetched("default", pglimit.PerKey), tokens)
