@@ -53,7 +53,9 @@ jobs:
         with:
           go-version-file: go.mod
       - uses: mamba-org/setup-micromamba@v2
-      - run: echo "PGLIMIT_POSTGRES_BIN=$(scripts/conda-bin postgresql=18)" >> "$GITHUB_ENV"
+      - run: |
+          bin=$(scripts/conda-bin postgresql=18)
+          echo "PGLIMIT_POSTGRES_BIN=$bin" >> "$GITHUB_ENV"
       # Ubuntu's AppArmor denies Chromium the user namespaces that its sandbox needs.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: go test -tags browser ./cmd/demo -run TestPage
