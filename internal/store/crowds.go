@@ -2,7 +2,6 @@ package store
 
 import (
 	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -24,32 +23,9 @@ const (
 	forgetCrowd = time.Second
 )
 
-// A turn also makes a large call wait for another with which it shares only a few counters. So
-// after some quick calls in a row, which show that there is no crowd, such a call does without.
-const (
-	largeCall        = 16 // counters
-	enoughQuickCalls = 8
-)
-
 type crowds struct {
 	longest  time.Duration // pause
 	subjects map[string]*crowd
-
-	quickCalls int // in a row
-}
-
-// timeCall takes the time from sending a call to its end.
-func (cs *crowds) timeCall(took time.Duration) {
-	if cs.quickCalls++; took > shortestLongWait {
-		cs.quickCalls = 0
-	}
-}
-
-// needsTurn is true for any algorithm but the fixed window, whose fast path alone
-// does not mind that a call with a later time has reached a row first.
-func (cs *crowds) needsTurn(c *callArrays) bool {
-	return cs.quickCalls < enoughQuickCalls || len(c.keys) < largeCall ||
-		slices.ContainsFunc(c.meters.policies, func(p *core.Policy) bool { return p.Algorithm != core.Fixed })
 }
 
 type crowd struct {

@@ -49,24 +49,3 @@ func TestAShortTimeoutLeavesNoPause(t *testing.T) {
 		t.Error("the subject is held back")
 	}
 }
-
-func TestOnlyALargeCallOfFixedWindowsAfterQuickOnesSkipsItsTurn(t *testing.T) {
-	call := func(counters int, algorithm core.Algorithm) *callArrays {
-		policy := core.NewPolicy(0, core.Definition{Algorithm: algorithm})
-		return &callArrays{keys: make([]string, counters), meters: meterArrays{policies: []*core.Policy{policy}}}
-	}
-	var cs crowds
-	large := call(largeCall, core.Fixed)
-	for range enoughQuickCalls {
-		if !cs.needsTurn(large) {
-			t.Fatal("it skips its turn before it can know that there is no crowd")
-		}
-		cs.timeCall(time.Millisecond)
-	}
-	if cs.needsTurn(large) || !cs.needsTurn(call(largeCall-1, core.Fixed)) || !cs.needsTurn(call(largeCall, core.Rolling)) {
-		t.Error("after quick calls, the large call of fixed windows is not the only one to skip its turn")
-	}
-	if cs.timeCall(20 * time.Millisecond); !cs.needsTurn(large) {
-		t.Error("it skips its turn after a slow call")
-	}
-}

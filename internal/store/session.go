@@ -27,6 +27,7 @@ type session struct {
 	slow    map[core.Counter]struct{}
 	lockers lockers
 	crowds  crowds
+	turns   turns
 
 	// zones holds those that the database is known to know. Only the general path checks one.
 	zones map[*time.Location]bool
@@ -123,7 +124,7 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	c.mode, c.lockTimeout, c.cleanVersion = string(mode), s.lockTimeout(), s.store.cleanVersion.Load()
 	turn := crc32.ChecksumIEEE([]byte(c.busiest.Subject))
 	c.turn = pgtype.Int4{Int32: int32(turn >> 1), Valid: mode == modeWait}
-	c.turnTimeout = pgtype.Text{String: s.store.longWait, Valid: s.crowds.needsTurn(c)}
+	c.turnTimeout = pgtype.Text{String: s.store.longWait, Valid: s.turns.needsTurn(c)}
 	send := s.store.send
 	if s.durable {
 		send = s.store.sendDurably
@@ -131,7 +132,7 @@ func (s *session) send(c *callArrays, st *statement, mode lockMode) error {
 	sent := s.clock.Now()
 	err := send(st)
 	received := s.clock.Now()
-	if s.crowds.timeCall(received - sent); err != nil || st.rows == 0 {
+	if s.turns.timeCall(received - sent); err != nil || st.rows == 0 {
 		return err
 	}
 	s.store.note(&c.header, sent, received, c.meters.policies)
