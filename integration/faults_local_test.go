@@ -115,7 +115,10 @@ func (d *copyDrill) awaitCopy(want map[[2]string]int) {
 	for began := time.Now(); ; wait *= 2 {
 		_ = d.proxy.Start() // It fails if it is running.
 		awaitExactDecision(d.t, d.lim.Peek, pglimit.Request{Key: "bystander"})
-		time.Sleep(wait)
+		// A reload that is cut off starts again, so let it end, however slow the machine is.
+		for pages := int64(-1); pages != d.tap.matches.Load(); time.Sleep(wait) {
+			pages = d.tap.matches.Load()
+		}
 		d.proxy.Stop()
 
 		var wrong []string
