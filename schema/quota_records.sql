@@ -33,7 +33,8 @@ BEGIN
         INSERT INTO pglimit.quota_additions (key, meter, period_start, used, counted)
         SELECT key, meter, period_start, used, counted FROM summed WHERE spilled
     )
-    -- A spilled counter's period gets its row too, but adds nothing to it.
+    -- A spilled counter's period gets its row too, but adds nothing to it. New terms are written
+    -- even with nothing to add, because the fast path takes the counter's to be the period's.
     INSERT INTO pglimit.quota_periods AS q (key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests, used, counted)
     SELECT key, meter, workspace, plan, period_start, period_end, plan_limit, max_requests,
            CASE WHEN spilled THEN 0 ELSE used END, CASE WHEN spilled THEN 0 ELSE counted END
@@ -43,7 +44,9 @@ BEGIN
         padding = NULL,
         used    = pglimit.sum_of(q.used, excluded.used),
         counted = pglimit.sum_of(q.counted, excluded.counted)
-    WHERE excluded.used <> 0 OR excluded.counted <> 0;
+    WHERE excluded.used <> 0 OR excluded.counted <> 0
+       OR (q.workspace, q.plan, q.plan_limit, q.max_requests)
+          IS DISTINCT FROM (excluded.workspace, excluded.plan, excluded.plan_limit, excluded.max_requests);
 END $$;
 
 CREATE VIEW pglimit.quota_totals AS
