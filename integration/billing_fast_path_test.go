@@ -90,20 +90,35 @@ func TestAPeriodKeepsTheTermsOfItsLastRequest(t *testing.T) {
 		upgraded = `SELECT pglimit.allow('a', '{weekly}', 'globex', plan => 'pro', limits => '{"weekly": 50}', cost => %d);`
 		terms    = "SELECT concat_ws(' ', workspace, used, max_requests) FROM pglimit.quota_usage"
 	)
-	for _, name := range []string{"a cost of 0", "a spilled counter"} {
+	for _, name := range []string{"a plain request", "a cost of 0", "a spilled counter"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(10)})
 			s.db.Exec(t, spendWeekly(1))
-			if name == "a spilled counter" {
+			switch name {
+			case "a cost of 0":
+				s.db.Exec(t, fmt.Sprintf(upgraded, 0))
+			case "a spilled counter":
 				spillUnderASnapshot(t, s.db)
 			}
-			s.db.Exec(t, fmt.Sprintf(upgraded+upgraded, 0, 20))
+			s.db.Exec(t, fmt.Sprintf(upgraded, 20))
 			expectValue(t, s.db, "globex 21 50", terms)
 			s.clock.Advance(7 * 24 * time.Hour)
 			expectValue(t, s.db, "globex 21 50", terms)
 		})
 	}
+}
+
+func TestAQuotasFastPathAloneLeadsToASpill(t *testing.T) {
+	t.Parallel()
+	s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(1000)})
+	holdTransaction(t, s.db.URL, openSnapshot)
+	ageSnapshots(t, s.db)
+	s.db.Exec(t, "SELECT pglimit.measure_horizon()")
+	s.db.Exec(t, strings.Repeat(spendWeekly(1), 150))
+	expectAtMost(t, "updates of the period's row", testdb.Value[int64](t, s.db.Pool, "SELECT used FROM pglimit.quota_periods"), 100)
+	expectValue(t, s.db, "150", usedBy("a"))
+	expectValue(t, s.db, 850, "SELECT remaining FROM pglimit.usage")
 }
 
 // A session keeps the plans that it made while the tables were tiny.
