@@ -908,6 +908,12 @@ BEGIN
     FOR n IN 1 .. cardinality(p_counters) LOOP
         c := p_counters[n];
         IF p_changed[n] AND pglimit.is_spilled(c.revision) THEN
+            -- A workspace finds its counters by their rows, so a row that has none gets the first that comes.
+            -- The last appended state mostly shows that it has one, and is quicker to reach.
+            IF c.workspace IS NOT NULL
+               AND (SELECT v.workspace FROM pglimit.counter_versions v WHERE (v.key, v.meter, v.revision) = (c.key, c.meter, c.revision)) IS NULL THEN
+                UPDATE pglimit.counters r SET workspace = c.workspace WHERE (r.key, r.meter) = (c.key, c.meter) AND r.workspace IS NULL;
+            END IF;
             c.revision   := nextval('pglimit.counter_revisions');
             c.padding    := NULL;
             v_spilled    := array_append(v_spilled, c);
