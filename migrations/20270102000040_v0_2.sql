@@ -456,7 +456,9 @@ ALTER TABLE pglimit.override_history
     ADD COLUMN old_at_least boolean,
     ADD COLUMN new_at_least boolean,
     ADD COLUMN kind         text GENERATED ALWAYS AS (
-        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED;
+        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED,
+    ADD COLUMN restores     bigint;
+CREATE INDEX override_history_in_order ON pglimit.override_history (coalesce(key, workspace, plan, policy), step);
 COMMENT ON TABLE  pglimit.override_history              IS 'Every change to an override, a block or a suspension. A move to another subject or policy is a delete and an insert.';
 COMMENT ON COLUMN pglimit.override_history.override_id  IS 'The id in overrides, or NULL for a block or a suspension.';
 COMMENT ON COLUMN pglimit.override_history.key          IS 'The key, if the change was for one.';
@@ -466,6 +468,7 @@ COMMENT ON COLUMN pglimit.override_history.plan         IS 'The plan, if the cha
 COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override only raised a limit before.';
 COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
 COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
+COMMENT ON COLUMN pglimit.override_history.restores     IS 'If undo made this step, the earlier step whose result it brought back.';
 
 ALTER TABLE pglimit.changes ADD COLUMN version bigint, ADD COLUMN erased_version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
@@ -3796,6 +3799,22 @@ CREATE FUNCTION pglimit.found_in_force(h pglimit.override_history, p_at timestam
 LANGUAGE sql IMMUTABLE
 RETURN h.action <> 'insert' AND coalesce(h.old_expires_at > p_at, true);
 
+-- Of the override, block or suspension that h changed, returns the step that had given it its
+-- values before the step p_before, or NULL. What undo has brought back counts as the earlier step's.
+CREATE FUNCTION pglimit.origin_before(h pglimit.override_history, p_before bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(s.restores, s.step) FROM pglimit.override_history s
+            WHERE coalesce(s.key, s.workspace, s.plan, s.policy) = coalesce(h.key, h.workspace, h.plan, h.policy) AND s.step < p_before
+              AND (s.key, s.workspace, s.plan, s.policy, s.override_id) IS NOT DISTINCT FROM (h.key, h.workspace, h.plan, h.policy, h.override_id)
+            ORDER BY s.step DESC LIMIT 1);
+END $$;
+
+-- Whether a later step has replaced what this one would have in force, even if with the same values.
+CREATE FUNCTION pglimit.is_superseded(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pglimit.leaves_in_force(h, p_at) AND pglimit.origin_before(h, 9e18::bigint) <> coalesce(h.restores, h.step);
+
 -- Reverses one step, or returns false if the override has been changed since.
 -- Steps from before at_least existed have NULL there.
 CREATE FUNCTION pglimit.undo_override_step(h pglimit.override_history) RETURNS boolean
@@ -3807,7 +3826,7 @@ BEGIN
     SELECT * INTO o FROM pglimit.overrides WHERE id = h.override_id FOR UPDATE;
     IF FOUND AND (o.key, o.workspace, o.plan, o.policy, o.max_requests, o.at_least, o.expires_at, o.reason) IS DISTINCT FROM
                  (h.key, h.workspace, h.plan, h.policy, h.new_max_requests, h.new_at_least IS TRUE, h.new_expires_at, h.new_reason)
-       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) THEN
+       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     ELSIF pglimit.found_in_force(h, v_now) THEN
         INSERT INTO pglimit.overrides (id, key, workspace, plan, policy, max_requests, at_least, expires_at, reason)
@@ -3827,6 +3846,7 @@ SET lock_timeout = '2s' AS $$
 DECLARE
     v_change bigint := pglimit.current_change();
     v_before bigint := (SELECT coalesce(max(s.step), 0) FROM pglimit.override_history s WHERE s.change_id = v_change);
+    v_last   bigint := v_before;
     v_clear  boolean;
     h        pglimit.override_history;
     later    pglimit.override_history;
@@ -3837,6 +3857,11 @@ BEGIN
                                    WHEN 'block'      THEN pglimit.undo_block_step(h)
                                    WHEN 'suspension' THEN pglimit.undo_suspension_step(h) END;
             EXIT WHEN NOT v_clear;
+            WITH added AS (
+                UPDATE pglimit.override_history s SET restores = pglimit.origin_before(h, h.step)
+                WHERE s.change_id = v_change AND s.step > v_last RETURNING s.step
+            )
+            SELECT coalesce(max(added.step), v_last) INTO v_last FROM added;
         END LOOP;
     EXCEPTION WHEN unique_violation THEN
         v_clear := false;
@@ -4005,7 +4030,8 @@ BEGIN
     PERFORM FROM pglimit.blocks WHERE key = h.key OR workspace = h.workspace FOR UPDATE;
     b := pglimit.longest_block(h.key, h.workspace, v_now);
     IF (b.id IS NOT NULL) <> pglimit.leaves_in_force(h, v_now)
-       OR b.id IS NOT NULL AND (b.expires_at, b.reason) IS DISTINCT FROM (h.new_expires_at, h.new_reason) THEN
+       OR b.id IS NOT NULL AND (b.expires_at, b.reason) IS DISTINCT FROM (h.new_expires_at, h.new_reason)
+       OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     ELSIF pglimit.found_in_force(h, v_now) THEN
         PERFORM pglimit.put_block(h.key, h.workspace, h.old_expires_at, h.old_reason);
@@ -4084,7 +4110,8 @@ DECLARE
 BEGIN
     SELECT * INTO p FROM pglimit.policies WHERE name = h.policy FOR NO KEY UPDATE;
     IF pglimit.is_suspended(p, v_now) <> pglimit.leaves_in_force(h, v_now)
-       OR pglimit.is_suspended(p, v_now) AND p.suspended_until IS DISTINCT FROM h.new_expires_at THEN
+       OR pglimit.is_suspended(p, v_now) AND p.suspended_until IS DISTINCT FROM h.new_expires_at
+       OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     END IF;
     UPDATE pglimit.policies SET suspended = v_restore, suspended_until = CASE WHEN v_restore THEN h.old_expires_at END
@@ -6284,6 +6311,8 @@ BEGIN
     DROP FUNCTION pglimit.longest_block;
     DROP FUNCTION pglimit.undo;
     DROP FUNCTION pglimit.undo_override_step;
+    DROP FUNCTION pglimit.is_superseded;
+    DROP FUNCTION pglimit.origin_before;
     DROP FUNCTION pglimit.found_in_force;
     DROP FUNCTION pglimit.leaves_in_force;
     DROP TRIGGER record_truncate ON pglimit.overrides;
@@ -6507,7 +6536,7 @@ ALTER TABLE pglimit.changes DROP COLUMN version, DROP COLUMN erased_version, RES
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history
-    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least, DROP COLUMN restores,
     ALTER COLUMN override_id SET NOT NULL,
     ALTER COLUMN policy SET NOT NULL,
     ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,

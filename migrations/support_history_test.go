@@ -78,3 +78,55 @@ func TestUndoBringsBackNothingThatHasExpired(t *testing.T) {
 	d.shows("0", undoChange, 1)
 	d.said("have expired")
 }
+
+func TestUndoKeepsALaterChangeThatLooksTheSame(t *testing.T) {
+	t.Parallel()
+	const (
+		block    = `SELECT pglimit.block('a')`
+		override = `SELECT pglimit.set_limit('a', 1, 'bulk')`
+		ofPlan   = `SELECT pglimit.set_limit(plan => 'pro', policy => 'bulk', max_requests => 1)`
+		inForce  = `SELECT (SELECT count(*) FROM pglimit.blocks) + (SELECT count(*) FROM pglimit.overrides) + count(*)
+			FROM pglimit.policies WHERE suspended`
+	)
+	for name, c := range map[string]struct{ edit, between string }{
+		"a lifted block":       {block, `SELECT pglimit.unblock('a')`},
+		"an edited block":      {block, `SELECT pglimit.block('a', reason => 'leaked')`},
+		"a workspace's block":  {`SELECT pglimit.block(workspace => 'acme')`, `DELETE FROM pglimit.blocks`},
+		"an ended suspension":  {suspendBulk, `UPDATE pglimit.policies SET suspended = false`},
+		"an edited suspension": {suspendTillOne, `UPDATE pglimit.policies SET suspended_until = NULL`},
+		"a cleared override":   {override, `SELECT pglimit.clear_limit('a', 'bulk')`},
+		"an edited override":   {override, `UPDATE pglimit.overrides SET max_requests = 2`},
+		"an edited plan":       {ofPlan, `UPDATE pglimit.overrides SET max_requests = 2`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			d := newDesk(t, deskTiers...)
+			d.db.Exec(t, c.edit)
+			d.db.Exec(t, c.between)
+			d.db.Exec(t, c.edit)
+			d.refuses("in change 3", undoChange, 1)
+			d.shows("1", inForce)
+
+			// What undo brings back is the first change's own, so it is no longer the third's.
+			d.run(undoChange, 3)
+			d.run(undoChange, 2)
+			d.refuses("has since changed", undoChange, 3)
+			d.run(undoChange, 1)
+			d.shows("0", inForce)
+
+			d.run(undoChange, d.run(lastChange))
+			d.shows("1", inForce)
+			d.run(undoChange, 1)
+			d.shows("0", inForce)
+		})
+	}
+}
+
+func TestUndoIgnoresChangesToOtherThings(t *testing.T) {
+	t.Parallel()
+	d := newDesk(t, deskTiers...)
+	d.run(`SELECT pglimit.set_limit('bulk', 1, 'bulk'), pglimit.block('bulk')`)
+	d.run(`SELECT pglimit.set_limit('bulk', 2, 'bulk', ` + inAnHour + `), pglimit.set_limit('bulk', 1, 'standard'), pglimit.block(workspace => 'bulk')`)
+	d.run(suspendBulk)
+	d.shows("2", undoChange, 1)
+}

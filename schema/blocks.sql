@@ -133,7 +133,8 @@ BEGIN
     PERFORM FROM pglimit.blocks WHERE key = h.key OR workspace = h.workspace FOR UPDATE;
     b := pglimit.longest_block(h.key, h.workspace, v_now);
     IF (b.id IS NOT NULL) <> pglimit.leaves_in_force(h, v_now)
-       OR b.id IS NOT NULL AND (b.expires_at, b.reason) IS DISTINCT FROM (h.new_expires_at, h.new_reason) THEN
+       OR b.id IS NOT NULL AND (b.expires_at, b.reason) IS DISTINCT FROM (h.new_expires_at, h.new_reason)
+       OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     ELSIF pglimit.found_in_force(h, v_now) THEN
         PERFORM pglimit.put_block(h.key, h.workspace, h.old_expires_at, h.old_reason);

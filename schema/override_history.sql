@@ -57,6 +57,22 @@ CREATE FUNCTION pglimit.found_in_force(h pglimit.override_history, p_at timestam
 LANGUAGE sql IMMUTABLE
 RETURN h.action <> 'insert' AND coalesce(h.old_expires_at > p_at, true);
 
+-- Of the override, block or suspension that h changed, returns the step that had given it its
+-- values before the step p_before, or NULL. What undo has brought back counts as the earlier step's.
+CREATE FUNCTION pglimit.origin_before(h pglimit.override_history, p_before bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(s.restores, s.step) FROM pglimit.override_history s
+            WHERE coalesce(s.key, s.workspace, s.plan, s.policy) = coalesce(h.key, h.workspace, h.plan, h.policy) AND s.step < p_before
+              AND (s.key, s.workspace, s.plan, s.policy, s.override_id) IS NOT DISTINCT FROM (h.key, h.workspace, h.plan, h.policy, h.override_id)
+            ORDER BY s.step DESC LIMIT 1);
+END $$;
+
+-- Whether a later step has replaced what this one would have in force, even if with the same values.
+CREATE FUNCTION pglimit.is_superseded(h pglimit.override_history, p_at timestamptz) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pglimit.leaves_in_force(h, p_at) AND pglimit.origin_before(h, 9e18::bigint) <> coalesce(h.restores, h.step);
+
 -- Reverses one step, or returns false if the override has been changed since.
 -- Steps from before at_least existed have NULL there.
 CREATE FUNCTION pglimit.undo_override_step(h pglimit.override_history) RETURNS boolean
@@ -68,7 +84,7 @@ BEGIN
     SELECT * INTO o FROM pglimit.overrides WHERE id = h.override_id FOR UPDATE;
     IF FOUND AND (o.key, o.workspace, o.plan, o.policy, o.max_requests, o.at_least, o.expires_at, o.reason) IS DISTINCT FROM
                  (h.key, h.workspace, h.plan, h.policy, h.new_max_requests, h.new_at_least IS TRUE, h.new_expires_at, h.new_reason)
-       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) THEN
+       OR NOT FOUND AND pglimit.leaves_in_force(h, v_now) OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     ELSIF pglimit.found_in_force(h, v_now) THEN
         INSERT INTO pglimit.overrides (id, key, workspace, plan, policy, max_requests, at_least, expires_at, reason)
@@ -88,6 +104,7 @@ SET lock_timeout = '2s' AS $$
 DECLARE
     v_change bigint := pglimit.current_change();
     v_before bigint := (SELECT coalesce(max(s.step), 0) FROM pglimit.override_history s WHERE s.change_id = v_change);
+    v_last   bigint := v_before;
     v_clear  boolean;
     h        pglimit.override_history;
     later    pglimit.override_history;
@@ -98,6 +115,11 @@ BEGIN
                                    WHEN 'block'      THEN pglimit.undo_block_step(h)
                                    WHEN 'suspension' THEN pglimit.undo_suspension_step(h) END;
             EXIT WHEN NOT v_clear;
+            WITH added AS (
+                UPDATE pglimit.override_history s SET restores = pglimit.origin_before(h, h.step)
+                WHERE s.change_id = v_change AND s.step > v_last RETURNING s.step
+            )
+            SELECT coalesce(max(added.step), v_last) INTO v_last FROM added;
         END LOOP;
     EXCEPTION WHEN unique_violation THEN
         v_clear := false;

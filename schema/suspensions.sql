@@ -62,7 +62,8 @@ DECLARE
 BEGIN
     SELECT * INTO p FROM pglimit.policies WHERE name = h.policy FOR NO KEY UPDATE;
     IF pglimit.is_suspended(p, v_now) <> pglimit.leaves_in_force(h, v_now)
-       OR pglimit.is_suspended(p, v_now) AND p.suspended_until IS DISTINCT FROM h.new_expires_at THEN
+       OR pglimit.is_suspended(p, v_now) AND p.suspended_until IS DISTINCT FROM h.new_expires_at
+       OR pglimit.is_superseded(h, v_now) THEN
         RETURN false;
     END IF;
     UPDATE pglimit.policies SET suspended = v_restore, suspended_until = CASE WHEN v_restore THEN h.old_expires_at END

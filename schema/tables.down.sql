@@ -26,7 +26,7 @@ ALTER TABLE pglimit.changes DROP COLUMN version, DROP COLUMN erased_version, RES
 COMMENT ON TABLE pglimit.changes IS 'Numbers the transactions in override_history.';
 
 ALTER TABLE pglimit.override_history
-    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least,
+    DROP COLUMN kind, DROP COLUMN plan, DROP COLUMN old_at_least, DROP COLUMN new_at_least, DROP COLUMN restores,
     ALTER COLUMN override_id SET NOT NULL,
     ALTER COLUMN policy SET NOT NULL,
     ALTER COLUMN old_max_requests TYPE integer USING CASE WHEN old_max_requests > 2147483647 THEN 2147483647 ELSE old_max_requests END,

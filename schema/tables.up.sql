@@ -176,7 +176,9 @@ ALTER TABLE pglimit.override_history
     ADD COLUMN old_at_least boolean,
     ADD COLUMN new_at_least boolean,
     ADD COLUMN kind         text GENERATED ALWAYS AS (
-        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED;
+        CASE WHEN override_id IS NOT NULL THEN 'override' WHEN policy IS NULL THEN 'block' ELSE 'suspension' END) STORED,
+    ADD COLUMN restores     bigint;
+CREATE INDEX override_history_in_order ON pglimit.override_history (coalesce(key, workspace, plan, policy), step);
 COMMENT ON TABLE  pglimit.override_history              IS 'Every change to an override, a block or a suspension. A move to another subject or policy is a delete and an insert.';
 COMMENT ON COLUMN pglimit.override_history.override_id  IS 'The id in overrides, or NULL for a block or a suspension.';
 COMMENT ON COLUMN pglimit.override_history.key          IS 'The key, if the change was for one.';
@@ -186,6 +188,7 @@ COMMENT ON COLUMN pglimit.override_history.plan         IS 'The plan, if the cha
 COMMENT ON COLUMN pglimit.override_history.old_at_least IS 'True if the override only raised a limit before.';
 COMMENT ON COLUMN pglimit.override_history.new_at_least IS 'True if it only raises a limit after.';
 COMMENT ON COLUMN pglimit.override_history.kind         IS 'What was changed: override, block or suspension.';
+COMMENT ON COLUMN pglimit.override_history.restores     IS 'If undo made this step, the earlier step whose result it brought back.';
 
 ALTER TABLE pglimit.changes ADD COLUMN version bigint, ADD COLUMN erased_version bigint, SET (vacuum_truncate = off);
 CREATE SEQUENCE pglimit.change_versions OWNED BY pglimit.changes.version;
