@@ -2211,19 +2211,46 @@ BEGIN
     END;
 END $$;
 
+-- Locks the rows of a quota's periods that end after p_since, without waiting. Returns the
+-- transaction that has one of them, or NULL if there is none, as for any other algorithm.
+CREATE FUNCTION pglimit.try_lock_periods(p_key text, p_meter text, p_since timestamptz) RETURNS xid
+LANGUAGE plpgsql AS $$
+DECLARE
+    q record;
+BEGIN
+    IF pglimit.is_quota(p_meter) THEN
+        FOR q IN SELECT xmax, period_start, period_end FROM pglimit.quota_periods
+                 WHERE (key, meter) = (p_key, p_meter) ORDER BY period_start DESC
+        LOOP
+            EXIT WHEN q.period_end <= p_since;
+            PERFORM FROM pglimit.quota_periods WHERE (key, meter, period_start) = (p_key, p_meter, q.period_start) FOR NO KEY UPDATE SKIP LOCKED;
+            IF NOT FOUND THEN
+                RETURN q.xmax;
+            END IF;
+        END LOOP;
+    END IF;
+    RETURN NULL;
+END $$;
+
 -- The transaction that last locked the first skipped counter at one of the positions: 0 if its
 -- row is not committed, and NULL if none was skipped. One that stays the same holds the
--- counter. One that keeps changing is mere contention.
-CREATE FUNCTION pglimit.locker(p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[])
+-- counter. One that keeps changing is mere contention. While a quota's period is held, limiters
+-- come and go on its counter, and the other way round, so the older of the two lockers counts.
+CREATE FUNCTION pglimit.locker(
+    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz)
 RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
-    n integer;
+    v_of_counter xid;
+    v_of_period  xid;
+    n            integer;
 BEGIN
     FOREACH n IN ARRAY p_positions LOOP
         IF n > 0 AND (p_counters[n]).key IS NULL THEN
-            RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c
-                             WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]])), 0);
+            v_of_counter := (SELECT c.xmax FROM pglimit.counters c WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]]));
+            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since);
+            RETURN coalesce(CASE WHEN v_of_counter = '0'::xid OR age(v_of_period) > age(v_of_counter) THEN v_of_period END,
+                            v_of_counter, '0')::text::bigint;
         END IF;
     END LOOP;
     RETURN NULL;
@@ -2231,9 +2258,11 @@ END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
---   skip  does the same, but gives NULL for a counter that someone else has locked
+--   skip  does the same, but gives NULL for a counter that someone else has locked, and for
+--         a quota's if they have locked one of its periods that end after p_since
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call) RETURNS pglimit.counters[]
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz)
+RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 DECLARE
     v_counters pglimit.counters[];
@@ -2250,7 +2279,9 @@ BEGIN
         ON CONFLICT (key, meter) DO UPDATE SET count = c.count WHERE false;
     ELSIF p_mode = 'skip' THEN
         LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
-        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i WHERE NOT pglimit.try_lock_counter(p_blanks[i]));
+        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i
+                           WHERE NOT pglimit.try_lock_counter(p_blanks[i])
+                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since) IS NOT NULL);
     END IF;
 
     v_counters := pglimit.read_counters(p_blanks, p_call.horizon);
@@ -2448,12 +2479,12 @@ BEGIN
 
     -- Lock.
     waited     := pglimit.take_turn(p_turn, p_turn_timeout);
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call, decided_at) || v_counters[v_own + 1:];
     decided_at := pglimit.clock();
     IF p_bursts > 0 THEN
         v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
         IF v_needed <> '{}' THEN
-            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call);
+            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call, decided_at);
             FOR n IN 1 .. cardinality(v_needed) LOOP
                 v_counters[v_needed[n]] := v_taken[n];
             END LOOP;
@@ -2525,7 +2556,7 @@ BEGIN
             item := i;
             IF v_busy IS NOT NULL OR v_bad_zone THEN
                 verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
-                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]]);
+                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]], decided_at);
                 RETURN NEXT;
                 CONTINUE;
             END IF;
@@ -2682,6 +2713,13 @@ BEGIN
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
+-- The earliest time whose quota period a batch can change.
+CREATE FUNCTION pglimit.earliest_adjusted(p_actions text[], p_paid_at bigint[], p_at timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN least(p_at, (SELECT pglimit.time_of(min(d.paid_at)) FROM unnest(p_actions, p_paid_at) AS d (action, paid_at) WHERE d.action = 'settle'));
+END $$;
+
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
 -- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
@@ -2706,7 +2744,8 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
+    v_since    timestamptz        := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_adjusted(p_actions, p_paid_at, v_call.began_at) END;
+    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call, v_since);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
     v_last     integer;
@@ -2740,7 +2779,8 @@ BEGIN
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
         v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
-            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) IS NOT NULL;
+            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of,
+                               p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last], v_since) IS NOT NULL;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;
@@ -2748,7 +2788,7 @@ BEGIN
             k     := p_counter_of[i];
             m     := p_meter_of[k];
             IF v_busy THEN
-                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]]);
+                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]], v_since);
             ELSIF (v_counters[k]).key IS NULL THEN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE
@@ -2913,12 +2953,14 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
--- The counter after a reset. With p_store, a quota's record shows it too.
+-- The counter after a reset. With p_store, a quota's record shows it too. A period that has
+-- ended is left alone, because it has no room to give back and a billing job may have locked it.
 CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     IF pglimit.is_quota(c.meter) THEN
-        RETURN pglimit.quota_reset(c, p_store, p_at);
+        c := pglimit.quota_reloaded(c, p_at);
+        RETURN pglimit.quota_reset(c, p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at), p_at);
     END IF;
     RETURN pglimit.cleared(c);
 END $$;
@@ -2970,7 +3012,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL));
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL), pglimit.clock());
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 
@@ -6371,6 +6413,7 @@ BEGIN
     DROP FUNCTION pglimit.reset_usage;
     DROP FUNCTION pglimit.probe_v2;
     DROP FUNCTION pglimit.adjust_v2;
+    DROP FUNCTION pglimit.earliest_adjusted;
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;
     DROP FUNCTION pglimit.decide_v2;
@@ -6378,6 +6421,7 @@ BEGIN
     DROP FUNCTION pglimit.write_counters;
     DROP FUNCTION pglimit.take_counters;
     DROP FUNCTION pglimit.locker;
+    DROP FUNCTION pglimit.try_lock_periods;
     DROP FUNCTION pglimit.try_lock_counter;
     DROP FUNCTION pglimit.read_counters;
     DROP FUNCTION pglimit.newest_state;

@@ -78,6 +78,13 @@ BEGIN
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
+-- The earliest time whose quota period a batch can change.
+CREATE FUNCTION pglimit.earliest_adjusted(p_actions text[], p_paid_at bigint[], p_at timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN least(p_at, (SELECT pglimit.time_of(min(d.paid_at)) FROM unnest(p_actions, p_paid_at) AS d (action, paid_at) WHERE d.action = 'settle'));
+END $$;
+
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
 -- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
@@ -102,7 +109,8 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call);
+    v_since    timestamptz        := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_adjusted(p_actions, p_paid_at, v_call.began_at) END;
+    v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call, v_since);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
     v_last     integer;
@@ -136,7 +144,8 @@ BEGIN
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
         v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
-            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last]) IS NOT NULL;
+            AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of,
+                               p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last], v_since) IS NOT NULL;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;
@@ -144,7 +153,7 @@ BEGIN
             k     := p_counter_of[i];
             m     := p_meter_of[k];
             IF v_busy THEN
-                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]]);
+                locker := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[k, p_burst_of[i]], v_since);
             ELSIF (v_counters[k]).key IS NULL THEN
                 INSERT INTO pglimit.resets (key, meter) VALUES (p_keys[k], p_meters[m]);
             ELSE

@@ -54,19 +54,46 @@ BEGIN
     END;
 END $$;
 
+-- Locks the rows of a quota's periods that end after p_since, without waiting. Returns the
+-- transaction that has one of them, or NULL if there is none, as for any other algorithm.
+CREATE FUNCTION pglimit.try_lock_periods(p_key text, p_meter text, p_since timestamptz) RETURNS xid
+LANGUAGE plpgsql AS $$
+DECLARE
+    q record;
+BEGIN
+    IF pglimit.is_quota(p_meter) THEN
+        FOR q IN SELECT xmax, period_start, period_end FROM pglimit.quota_periods
+                 WHERE (key, meter) = (p_key, p_meter) ORDER BY period_start DESC
+        LOOP
+            EXIT WHEN q.period_end <= p_since;
+            PERFORM FROM pglimit.quota_periods WHERE (key, meter, period_start) = (p_key, p_meter, q.period_start) FOR NO KEY UPDATE SKIP LOCKED;
+            IF NOT FOUND THEN
+                RETURN q.xmax;
+            END IF;
+        END LOOP;
+    END IF;
+    RETURN NULL;
+END $$;
+
 -- The transaction that last locked the first skipped counter at one of the positions: 0 if its
 -- row is not committed, and NULL if none was skipped. One that stays the same holds the
--- counter. One that keeps changing is mere contention.
-CREATE FUNCTION pglimit.locker(p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[])
+-- counter. One that keeps changing is mere contention. While a quota's period is held, limiters
+-- come and go on its counter, and the other way round, so the older of the two lockers counts.
+CREATE FUNCTION pglimit.locker(
+    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz)
 RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
-    n integer;
+    v_of_counter xid;
+    v_of_period  xid;
+    n            integer;
 BEGIN
     FOREACH n IN ARRAY p_positions LOOP
         IF n > 0 AND (p_counters[n]).key IS NULL THEN
-            RETURN coalesce((SELECT c.xmax::text::bigint FROM pglimit.counters c
-                             WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]])), 0);
+            v_of_counter := (SELECT c.xmax FROM pglimit.counters c WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]]));
+            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since);
+            RETURN coalesce(CASE WHEN v_of_counter = '0'::xid OR age(v_of_period) > age(v_of_counter) THEN v_of_period END,
+                            v_of_counter, '0')::text::bigint;
         END IF;
     END LOOP;
     RETURN NULL;
@@ -74,9 +101,11 @@ END $$;
 
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
---   skip  does the same, but gives NULL for a counter that someone else has locked
+--   skip  does the same, but gives NULL for a counter that someone else has locked, and for
+--         a quota's if they have locked one of its periods that end after p_since
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call) RETURNS pglimit.counters[]
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz)
+RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 DECLARE
     v_counters pglimit.counters[];
@@ -93,7 +122,9 @@ BEGIN
         ON CONFLICT (key, meter) DO UPDATE SET count = c.count WHERE false;
     ELSIF p_mode = 'skip' THEN
         LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
-        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i WHERE NOT pglimit.try_lock_counter(p_blanks[i]));
+        v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i
+                           WHERE NOT pglimit.try_lock_counter(p_blanks[i])
+                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since) IS NOT NULL);
     END IF;
 
     v_counters := pglimit.read_counters(p_blanks, p_call.horizon);

@@ -55,12 +55,14 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
--- The counter after a reset. With p_store, a quota's record shows it too.
+-- The counter after a reset. With p_store, a quota's record shows it too. A period that has
+-- ended is left alone, because it has no room to give back and a billing job may have locked it.
 CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     IF pglimit.is_quota(c.meter) THEN
-        RETURN pglimit.quota_reset(c, p_store, p_at);
+        c := pglimit.quota_reloaded(c, p_at);
+        RETURN pglimit.quota_reset(c, p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at), p_at);
     END IF;
     RETURN pglimit.cleared(c);
 END $$;
@@ -112,7 +114,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL));
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL), pglimit.clock());
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 

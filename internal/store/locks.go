@@ -21,7 +21,8 @@ import (
 //
 // A held counter stays with one open transaction. That must cost only its own requests,
 // so the session skips locked counters for a while, and those requests are sent again
-// until the same transaction has held the counter for half the timeout.
+// until the same transaction has held the counter for half the timeout. A lock on the
+// row of a quota's period counts as one on its counter.
 //
 // A call first waits only briefly. If that fails, it skips locked counters and learns who
 // has locked them. A locker that has changed by the next call means contention. A request
