@@ -1,6 +1,7 @@
 package integration_test
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -109,4 +110,30 @@ func TestLockedCounterSparesItsWorkspaceOnEveryInstance(t *testing.T) {
 			wg.Wait()
 		})
 	}
+}
+
+// A reset of a locked counter is queued, which takes a new version of the limits.
+func TestLockedVersionFailsAQueuedResetAlone(t *testing.T) {
+	t.Parallel()
+	db := testdb.New(t)
+	lim := startFaultLimiter(t, db.Pool, pglimit.Config{Timeout: 3 * time.Second})
+	locked, free := pglimit.Request{Key: "locked"}, pglimit.Request{Key: "free"}
+	requireExactRace(t, []*pglimit.Limiter{lim}, locked, 3, 3)
+	counter := holdTransaction(t, db.URL, `SELECT FROM pglimit.counters WHERE key = 'locked' FOR UPDATE`)
+	edit := holdTransaction(t, db.URL, `SELECT pglimit.block('abuser'); SET CONSTRAINTS ALL IMMEDIATE`)
+	stop := startTrickle(t, 5*time.Millisecond, lim)
+
+	if err := lim.Reset(t.Context(), locked); !errors.Is(err, pglimit.ErrUnavailable) {
+		t.Errorf("Reset returned %v, want ErrUnavailable", err)
+	}
+	if failures := lim.Stats().Failures; failures > 0 {
+		t.Errorf("%d calls failed", failures)
+	}
+	requireFaultStep(t, lim.Reset(t.Context(), free))
+
+	requireFaultStep(t, edit.Commit(t.Context()))
+	requireFaultStep(t, lim.Reset(t.Context(), locked))
+	requireFaultStep(t, counter.Rollback(t.Context()))
+	requireExactRace(t, []*pglimit.Limiter{lim}, locked, 2*faultLimit, faultLimit)
+	requireNoneDegraded(t, stop)
 }

@@ -2722,7 +2722,8 @@ END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
--- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
+-- row has a locker, and the whole request is skipped. A skipped reset is queued instead,
+-- unless that would have to wait for a new version.
 -- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
@@ -2778,9 +2779,12 @@ BEGIN
 
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
-        v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
+        v_busy := p_mode = 'skip'
             AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of,
                                p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last], v_since) IS NOT NULL;
+        IF v_busy AND p_actions[v_first] = 'reset' THEN
+            v_busy := NOT pglimit.try_lock_versions();
+        END IF;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;
@@ -3230,6 +3234,11 @@ CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
 DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
 
+-- Takes that lock early, if it is free, for a transaction that must not wait at its commit.
+CREATE FUNCTION pglimit.try_lock_versions() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pg_try_advisory_xact_lock(1885826153, 2);
+
 -- The owner may delete history that an instance has yet to read. That instance must reload its copy.
 CREATE FUNCTION pglimit.note_erased_history() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
@@ -3256,7 +3265,7 @@ CREATE FUNCTION pglimit.close_version_gap() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     -- A change that is committing holds this lock.
-    IF pg_try_advisory_xact_lock(1885826153, 2) THEN
+    IF pglimit.try_lock_versions() THEN
         IF pg_sequence_last_value('pglimit.change_versions') > pglimit.committed_version() THEN
             PERFORM pglimit.current_change();
         END IF;
@@ -6395,6 +6404,7 @@ BEGIN
     DROP TRIGGER note_truncated ON pglimit.override_history;
     DROP TRIGGER note_deleted ON pglimit.override_history;
     DROP FUNCTION pglimit.note_erased_history;
+    DROP FUNCTION pglimit.try_lock_versions;
     DROP TRIGGER number ON pglimit.changes;
     DROP FUNCTION pglimit.number_change;
     DROP FUNCTION pglimit.sweep_v2;

@@ -87,7 +87,8 @@ END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
 -- An item's action is "settle", "renew" or "reset". If someone has locked its counter, the
--- row has a locker, and the whole request is skipped. A skipped reset is queued instead.
+-- row has a locker, and the whole request is skipped. A skipped reset is queued instead,
+-- unless that would have to wait for a new version.
 -- A call with a p_write_id does nothing, and returns nothing, if it has been made before.
 CREATE FUNCTION pglimit.adjust_v2(
     p_lock_timeout text, p_clean_version bigint, p_turn integer, p_turn_timeout text, p_mode text, p_write_id bigint,
@@ -143,9 +144,12 @@ BEGIN
 
     FOREACH v_last IN ARRAY p_ends LOOP
         locker := NULL;
-        v_busy := p_mode = 'skip' AND p_actions[v_first] <> 'reset'
+        v_busy := p_mode = 'skip'
             AND pglimit.locker(v_counters, p_meters, p_keys, p_meter_of,
                                p_counter_of[v_first:v_last] || p_burst_of[v_first:v_last], v_since) IS NOT NULL;
+        IF v_busy AND p_actions[v_first] = 'reset' THEN
+            v_busy := NOT pglimit.try_lock_versions();
+        END IF;
 
         FOR i IN v_first .. v_last LOOP
             item  := i;

@@ -21,6 +21,11 @@ CREATE CONSTRAINT TRIGGER number AFTER INSERT ON pglimit.changes
 DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW WHEN (NEW.version IS NULL) EXECUTE FUNCTION pglimit.number_change();
 
+-- Takes that lock early, if it is free, for a transaction that must not wait at its commit.
+CREATE FUNCTION pglimit.try_lock_versions() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pg_try_advisory_xact_lock(1885826153, 2);
+
 -- The owner may delete history that an instance has yet to read. That instance must reload its copy.
 CREATE FUNCTION pglimit.note_erased_history() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER
@@ -47,7 +52,7 @@ CREATE FUNCTION pglimit.close_version_gap() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     -- A change that is committing holds this lock.
-    IF pg_try_advisory_xact_lock(1885826153, 2) THEN
+    IF pglimit.try_lock_versions() THEN
         IF pg_sequence_last_value('pglimit.change_versions') > pglimit.committed_version() THEN
             PERFORM pglimit.current_change();
         END IF;
