@@ -37,8 +37,10 @@ func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env co
 	for _, p := range l.policies {
 		policies = append(policies, p.core)
 	}
+	activity := pgutil.NewActivity(env.Scale(pgutil.IdleAfter))
 	db, err := store.Open(ctx, store.Config{
 		Pool: pool, Policies: policies, Timeout: l.config.Timeout, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger,
+		Idle:      activity.Idle,
 		Overrides: &l.fallback.Overrides,
 		Decided:   func(requests int) { l.batchSize.observe(int64(requests)) },
 	})
@@ -46,7 +48,7 @@ func (l *Limiter) openPostgres(ctx context.Context, pool *pgxpool.Config, env co
 		return nil, err
 	}
 
-	b := &postgres{cache: denials.NewCache(&l.fallback.Overrides), store: db, billing: &l.billing, activity: pgutil.NewActivity(env.Scale(pgutil.IdleAfter))}
+	b := &postgres{cache: denials.NewCache(&l.fallback.Overrides), store: db, billing: &l.billing, activity: activity}
 	b.upkeep = upkeep.Start(ctx, upkeep.Config{
 		Store: db, Clock: l.clock, Scale: env.Scale, Logger: l.config.Logger, Activity: b.activity, Denials: &l.denials,
 		Backlog: l.billing.backlog, Overrides: &l.fallback.Overrides, SweepInterval: l.config.SweepInterval,

@@ -62,6 +62,13 @@ func (a *Activity) sample() {
 	time.AfterFunc(period, func() { a.sampled.Store(false) })
 }
 
+// Idle reports whether there has been no request for idleAfter.
+func (a *Activity) Idle() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return !time.Now().Before(a.idleAt)
+}
+
 // Repeat calls step about every interval, from 3/4 to 5/4 of it, until ctx ends.
 //
 // While step reports more, it is called again after a rest of four times as long

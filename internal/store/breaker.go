@@ -19,8 +19,8 @@ const (
 	quietEndsOutage = 3 * time.Second
 )
 
-// A breaker keeps requests from each paying the timeout while the database fails. It has
-// no half-open state, because a background probe tests for recovery and no request does.
+// A breaker keeps requests from each paying the timeout while the database fails. While
+// requests come, a background probe tests for recovery, so that none of them has to.
 type breaker struct {
 	health *pgutil.Health
 	opened chan struct{}
@@ -61,7 +61,10 @@ func (b *breaker) trip(cause error) {
 // watch probes during each outage, and closes the breaker when a probe passes. A probe
 // writes very little, so it can pass where requests fail, as on a nearly full disk. That is why
 // the outage is logged as over only when a request has passed too, or none has failed for a while.
-func (b *breaker) watch(ctx context.Context, probe func() error, closed func()) {
+//
+// An idle instance sends no probe, so it cannot know when the outage ends. It closes the breaker
+// instead, and its next request tries the database. One failure then opens the breaker again.
+func (b *breaker) watch(ctx context.Context, idle func() bool, probe func() error, closed func()) {
 	var probeDue, quiet <-chan time.Time
 	for pause := probeEvery; ; {
 		select {
@@ -71,6 +74,11 @@ func (b *breaker) watch(ctx context.Context, probe func() error, closed func()) 
 			}
 			probeDue, quiet = time.After(pause), nil
 		case <-probeDue:
+			if idle() {
+				b.inARow.Store(failuresToOpen - 1)
+				b.open.Store(false)
+				continue
+			}
 			if probe() != nil {
 				b.failures.Add(1)
 				probeDue = time.After(pause)

@@ -34,6 +34,7 @@ type pool struct {
 	login   *login
 	clock   core.Clock
 	timeout time.Duration
+	unused  func() bool // the instance has long had no request
 
 	idle    chan *conn
 	wake    chan struct{}
@@ -46,6 +47,8 @@ type pool struct {
 	down       chan struct{} // closed while there is no connection and the last attempt has failed
 	cause      error         // why it is down, or nil
 	pause      time.Duration // from the last login to the next
+	asked      bool          // a call has wanted a connection since the last login
+	resting    bool          // there is no login until a call wants a connection
 }
 
 type conn struct {
@@ -58,9 +61,9 @@ type conn struct {
 	retiring, gone bool
 }
 
-func newPool(login *login, clock core.Clock, timeout time.Duration) *pool {
+func newPool(login *login, clock core.Clock, timeout time.Duration, unused func() bool) *pool {
 	p := &pool{
-		login: login, clock: clock, timeout: timeout, want: 1,
+		login: login, clock: clock, timeout: timeout, unused: unused, want: 1,
 		idle: make(chan *conn, maxConns), wake: make(chan struct{}, 1), down: make(chan struct{}),
 	}
 	ctx, stop := context.WithCancel(context.Background())
@@ -89,6 +92,10 @@ func (p *pool) acquire(ctx context.Context) (*conn, error) {
 	for {
 		p.mu.Lock()
 		down, cause := p.down, p.cause
+		if p.resting {
+			signal(p.wake)
+		}
+		p.asked, p.resting = true, false
 		p.mu.Unlock()
 		if cause != nil {
 			return nil, cause
@@ -164,7 +171,7 @@ func (p *pool) prove(c *conn) {
 	}
 }
 
-// The pool's lock is held for the next four.
+// The pool's lock is held for the next five.
 
 func (p *pool) offer(c *conn) {
 	if p.good > p.want || c.retiring && (p.good >= p.want || p.open >= maxConns) {
@@ -206,13 +213,19 @@ func (p *pool) fail(cause error) {
 	p.cause = cause
 }
 
-// keep logs in whenever the pool lacks a connection.
+func (p *pool) forgetFailure() {
+	if p.cause != nil {
+		p.down, p.cause = make(chan struct{}), nil
+	}
+}
+
+// keep logs in whenever the pool lacks a connection, unless it is resting.
 func (p *pool) keep(ctx context.Context) {
 	var last time.Time
 	for jitter := 1.0; ctx.Err() == nil; {
 		p.mu.Lock()
 		p.eachIdle(func(*conn) {})
-		lacking, pause := p.good < p.want && p.open < maxConns, p.pause
+		lacking, pause := p.good < p.want && p.open < maxConns && !p.resting, p.pause
 		p.mu.Unlock()
 
 		var due <-chan time.Time
@@ -222,12 +235,27 @@ func (p *pool) keep(ctx context.Context) {
 		}
 		select {
 		case <-due:
+			if p.rest() {
+				continue
+			}
 			last, jitter = time.Now(), 1-rand.Float64()/4 //nolint:gosec // Jitter is no secret.
 			p.connect(ctx)
 		case <-p.wake:
 		case <-ctx.Done():
 		}
 	}
+}
+
+// rest reports whether nobody needs the login that is due. The next call then waits for a
+// new one, because the last failure says nothing about the database by that time.
+func (p *pool) rest() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.resting, p.asked = !p.asked && p.unused(), false
+	if p.resting {
+		p.forgetFailure()
+	}
+	return p.resting
 }
 
 func (p *pool) connect(ctx context.Context) {
@@ -248,9 +276,7 @@ func (p *pool) connect(ctx context.Context) {
 	if config := p.login.config; config.MaxConnLifetime > 0 {
 		c.expires = c.used + config.MaxConnLifetime + rand.N(config.MaxConnLifetimeJitter+1) //nolint:gosec // Jitter is no secret.
 	}
-	if p.cause != nil {
-		p.down, p.cause = make(chan struct{}), nil
-	}
+	p.forgetFailure()
 	p.open++
 	p.good++
 	p.offer(c)

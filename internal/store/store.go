@@ -30,6 +30,9 @@ type Config struct {
 	Scale    func(time.Duration) time.Duration // shortens the fixed periods in tests
 	Logger   *slog.Logger
 
+	// Idle reports that the instance has long had no request. The store then sends nothing of its own accord.
+	Idle func() bool
+
 	// Overrides is the instance's copy. Calls rely on it as far as [Store.LabelCopy] allows.
 	Overrides *memory.Overrides
 
@@ -75,7 +78,7 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	login := newLogin(config.Pool, config.Timeout)
 	s := &Store{
 		config: config,
-		pool:   newPool(login, config.Clock, config.Timeout),
+		pool:   newPool(login, config.Clock, config.Timeout, config.Idle),
 		breaker: newBreaker(config.Logger,
 			"pglimit: the database is failing; requests are decided by their failure mode", "pglimit: counting exactly again"),
 		durable: newBreaker(config.Logger,
@@ -105,13 +108,13 @@ func Open(ctx context.Context, config Config) (*Store, error) {
 	background, stop := context.WithCancel(context.Background())
 	s.stop = stop
 	s.running.Go(func() {
-		s.breaker.watch(background, func() error {
+		s.breaker.watch(background, config.Idle, func() error {
 			// A server that is new to these statements plans them, which a short timeout need not cover.
 			return s.probe(background, max(config.Timeout, time.Second))
 		}, func() { signal(s.changed) })
 	})
 	s.running.Go(func() {
-		s.durable.watch(background, func() error { return s.probeDurably(background) }, func() {})
+		s.durable.watch(background, config.Idle, func() error { return s.probeDurably(background) }, func() {})
 	})
 	return s, nil
 }

@@ -49,6 +49,7 @@ func (u *Upkeep) emptyBacklog(ctx context.Context, closing bool) error {
 		if err == nil {
 			return nil
 		}
+		u.Activity.Touch() // The store goes on probing for as long as usage is owed.
 		select {
 		case <-time.After(retryWrite):
 		case <-ctx.Done():
