@@ -163,9 +163,11 @@ func (l *Limiter) Reset(ctx context.Context, r Request) error {
 // Policies returns the limiter's policies, with defaults applied.
 func (l *Limiter) Policies() []Policy { return slices.Clone(l.config.Policies) }
 
-// Close answers the requests that are in flight, ends those in [Limiter.Wait], writes the
-// denial log, and releases the limiter's connections and goroutines. It leaves the pool
-// open. End reservations first: a place that is still held lasts until its window is over.
+// Close answers the requests that are in flight, ends those in [Limiter.Wait], writes any quota
+// usage and the denial log, and releases the limiter's connections and goroutines. It leaves the
+// pool open. End reservations first: a place that is still held lasts until its window is over.
+//
+// If the database does not answer, those writes make Close take several seconds.
 func (l *Limiter) Close() {
 	l.closeOnce.Do(func() {
 		l.closed.Store(true)

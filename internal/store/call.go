@@ -28,7 +28,7 @@ func (s *Store) call(ctx context.Context, timeout time.Duration, st *statement) 
 		switch {
 		case st.background:
 			// It may take far longer than the requests that need the connection can wait.
-			overdue := s.pool.retireAfter(max(s.config.Timeout/2, leastUpkeepTime), c)
+			overdue := s.pool.retireAfter(s.upkeepTime(), c)
 			err = st.run(ctx, c, s.prepare, setIsolation)
 			overdue.Stop()
 		case st.durable:

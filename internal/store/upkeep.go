@@ -22,11 +22,21 @@ const (
 	leastUpkeepTime = 250 * time.Millisecond
 )
 
-// upkeep ignores the end of ctx, because a call that is cut short costs its connection.
+// upkeepTime is how long a call may keep the connection before it counts as stuck.
+func (s *Store) upkeepTime() time.Duration { return max(s.config.Timeout/2, leastUpkeepTime) }
+
+// upkeep gives a call time to finish after ctx has ended, because one that is cut short costs its connection.
 func (s *Store) upkeep(ctx context.Context, function string, args []arg, columns []column, row func()) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	lasting, abandon := context.WithCancel(context.WithoutCancel(ctx))
+	defer abandon()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(s.upkeepTime(), abandon) })()
+
 	st := newStatement(function, args, nil, columns, row)
 	st.background = true
-	return s.call(context.WithoutCancel(ctx), upkeepTimeout, st)
+	return s.call(lasting, upkeepTimeout, st)
 }
 
 func (s *Store) lockTimeoutArg() arg { return arg{"lock_timeout", pgtype.TextOID, s.briefWait} }
@@ -75,7 +85,7 @@ func (s *Store) Declare(ctx context.Context, uptime time.Duration) (conflicts []
 	return conflicts, err
 }
 
-// LogDenials adds the counts to pglimit.denials.
+// LogDenials adds the counts to pglimit.denials. It ignores the end of ctx, which would lose them.
 func (s *Store) LogDenials(ctx context.Context, counts []denials.Count) error {
 	var (
 		minutes                          []time.Time
@@ -88,7 +98,7 @@ func (s *Store) LogDenials(ctx context.Context, counts []denials.Count) error {
 		policies, apps, shadow = append(policies, c.Policy.Name), append(apps, c.App), append(shadow, c.Shadow)
 		limits, denied = append(limits, c.Limit), append(denied, c.Denied)
 	}
-	return s.upkeep(ctx, "log_denials_v2", []arg{
+	return s.upkeep(context.WithoutCancel(ctx), "log_denials_v2", []arg{
 		s.lockTimeoutArg(), {"minutes", pgtype.TimestamptzArrayOID, minutes}, {"keys", pgtype.TextArrayOID, keys},
 		{"workspaces", pgtype.TextArrayOID, workspaces}, {"policies", pgtype.TextArrayOID, policies}, {"apps", pgtype.TextArrayOID, apps},
 		{"shadow", pgtype.BoolArrayOID, shadow}, {"limits", pgtype.Int8ArrayOID, limits}, {"denied", pgtype.Int8ArrayOID, denied},

@@ -37,6 +37,8 @@ func (s *Sweeper) Step(ctx context.Context) (more bool) {
 	var pages int64
 	s.next, pages, s.Err = db.Sweep(ctx, s.next, s.pause)
 	switch {
+	case ctx.Err() != nil:
+		return s.end()
 	case s.Err != nil || s.next.Stage == store.SweepDone:
 		report(s.upkeep.sweeping, s.Err)
 		return s.end()
