@@ -17,10 +17,12 @@ type overview struct {
 	Plan     string   `json:"plan,omitempty"`
 	Plans    []string `json:"plans,omitempty"`
 	Degraded bool     `json:"degraded"`
-	Blocked  bool     `json:"blocked"`
-	BlockSQL string   `json:"block_sql"` // blocks the key, or unblocks it
 	Budgets  []budget `json:"budgets"`
 	Routes   []route  `json:"routes"`
+
+	Blocked     bool   `json:"blocked"`
+	ByWorkspace bool   `json:"by_workspace"` // the block is the workspace's, and the key has none
+	BlockSQL    string `json:"block_sql"`    // blocks the key, or lifts the block
 }
 
 // A budget is what a key has left under one policy.
@@ -87,12 +89,27 @@ func (s service) budgets(w http.ResponseWriter, r *http.Request) error {
 	for _, b := range budgets {
 		o.Degraded, o.Blocked = o.Degraded || b.decision.Degraded, o.Blocked || b.decision.Blocked
 	}
-	o.BlockSQL = blockSQL(acct, o.Blocked)
+	if o.Blocked {
+		own, err := s.hasOwnBlock(r.Context(), acct.key)
+		if err != nil {
+			return err
+		}
+		o.ByWorkspace = !own
+	}
+	o.BlockSQL = blockSQL(acct, o.Blocked, o.ByWorkspace)
 	if s.profile.hasPlans() {
 		o.Plan, o.Plans = acct.plan, plans
 	}
 	writeJSON(w, http.StatusOK, o)
 	return nil
+}
+
+// hasOwnBlock asks about a key without its workspace, because a decision does not say which of them is blocked.
+func (s service) hasOwnBlock(ctx context.Context, key string) (bool, error) {
+	policies := s.limiter.Policies()
+	perKey := policies[slices.IndexFunc(policies, func(p pglimit.Policy) bool { return p.Per == pglimit.PerKey })]
+	d, err := s.limiter.Peek(ctx, pglimit.Request{Key: key, Policies: []string{perKey.Name}})
+	return d.Blocked, err
 }
 
 func (s service) budgetOf(ctx context.Context, acct account, p pglimit.Policy) (budget, error) {

@@ -102,6 +102,24 @@ func TestBlockSQLWorksForAnyKey(t *testing.T) {
 	}
 }
 
+func TestBlockSQLLiftsTheBlockThatHolds(t *testing.T) {
+	t.Parallel()
+	for _, profile := range []string{"flat", "tiered", "metered"} {
+		t.Run(profile, func(t *testing.T) {
+			t.Parallel()
+			db, demo := start(t, profile)
+			secret := demo.NewKey(t, "key_123", "o'neill")
+			db.Exec(t, `SELECT pglimit.block('key_123'), pglimit.block(workspace => 'o''neill')`)
+			for _, subject := range []string{`key => 'key_123'`, `workspace => 'o''neill'`} {
+				want := "SELECT * FROM pglimit.unblock(" + subject + ");"
+				eventually(t, "the page offers "+want, func() bool { return readOverview(t, demo, secret).BlockSQL == want })
+				db.Exec(t, want)
+			}
+			eventually(t, "the key is served", func() bool { return demo.Do(t, request(listCall, secret)).Status == http.StatusOK })
+		})
+	}
+}
+
 func TestManualShowsThePagesSQL(t *testing.T) {
 	t.Parallel()
 	db, demo := start(t, "metered")

@@ -79,6 +79,12 @@ func TestPageChangesAPlanAndBlocksAKey(t *testing.T) {
 
 	db.Exec(t, b.text("#block-sql"))
 	b.await("#problem", "")
+	b.await("#block-purpose", "Block this key")
+
+	db.Exec(t, `SELECT pglimit.block(workspace => $1)`, sample.workspace)
+	b.await("#block-purpose", "Unblock this key's workspace")
+	db.Exec(t, b.text("#block-sql"))
+	b.await("#problem", "")
 	b.click(listRow + ".send")
 	b.await("#status", "200 OK")
 

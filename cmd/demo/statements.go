@@ -31,8 +31,11 @@ func resumeSQL(policy pglimit.Policy) string {
 	return fmt.Sprintf("UPDATE pglimit.policies SET suspended = false WHERE name = %s;", quoteLiteral(policy.Name))
 }
 
-func blockSQL(acct account, blocked bool) string {
-	if blocked {
+func blockSQL(acct account, blocked, byWorkspace bool) string {
+	switch {
+	case byWorkspace:
+		return fmt.Sprintf("SELECT * FROM pglimit.unblock(workspace => %s);", quoteName(acct.workspace))
+	case blocked:
 		return fmt.Sprintf("SELECT * FROM pglimit.unblock(key => %s);", quoteName(acct.key))
 	}
 	return fmt.Sprintf("SELECT * FROM pglimit.block(key => %s, reason => 'demo');", quoteName(acct.key))

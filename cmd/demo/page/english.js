@@ -71,6 +71,7 @@ export const english = {
   resume: "Resume the policy",
   block: "Block this key",
   unblock: "Unblock this key",
+  unblockWorkspace: "Unblock this key's workspace",
   copy: "Copy",
   copied: "Copied",
   selected: "Selected",

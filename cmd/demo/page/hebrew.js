@@ -71,6 +71,7 @@ export const hebrew = {
   resume: "חידוש האכיפה של",
   block: "חסימת המפתח",
   unblock: "ביטול חסימת המפתח",
+  unblockWorkspace: "ביטול חסימת סביבת העבודה",
   copy: "העתקה",
   copied: "הועתק",
   selected: "סומן",

@@ -13,12 +13,12 @@ export function choosePolicy(policy) {
   byID("sql-policy").value = policy;
 }
 
-export function drawStatements({ budgets, plan, blocked, block_sql }) {
+export function drawStatements({ budgets, plan, blocked, by_workspace, block_sql }) {
   const { enforced, sql } = budgets.find((budget) => budget.policy === byID("sql-policy").value);
   byID("sql").parentElement.hidden = !sql;
   setText(byID("sql-purpose"), !enforced ? text.resume : plan ? text.raisePlan(plan) : text.raise);
   setText(byID("sql"), sql);
-  setText(byID("block-purpose"), blocked ? text.unblock : text.block);
+  setText(byID("block-purpose"), by_workspace ? text.unblockWorkspace : blocked ? text.unblock : text.block);
   setText(byID("block-sql"), block_sql);
 }
 
