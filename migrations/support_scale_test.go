@@ -55,3 +55,20 @@ func TestSetLimitReadsNoOtherTenantsRows(t *testing.T) {
 		s.run("ROLLBACK")
 	}
 }
+
+func TestUndoReadsAFewRowsOfHistoryForEachStep(t *testing.T) {
+	t.Parallel()
+	const steps = 1000
+	for _, prepare := range []string{"SELECT", "ANALYZE pglimit.override_history"} {
+		d := newDesk(t, deskTiers...)
+		d.run(`INSERT INTO pglimit.overrides (plan, policy, max_requests) SELECT 'plan' || n, 'bulk', 1 FROM generate_series(1, $1::integer) AS n`, steps)
+		d.db.Exec(t, prepare)
+		s := d.as(d.support.URL)
+		s.run("BEGIN")
+		s.shows(strconv.Itoa(steps), undoChange, 1)
+		read := s.run(`SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'override_history'`)
+		if n, err := strconv.Atoi(read); err != nil || n > 10*steps {
+			t.Errorf("after %s, undoing %d steps read %s rows", prepare, steps, read)
+		}
+	}
+}
