@@ -1956,12 +1956,13 @@ BEGIN
     delta := pglimit.delta_of(counter, v_change, counter.count - c.count);
 END $$;
 
--- A reset gives the room back, and leaves what was used.
+-- A reset gives the room back, and leaves what was used. A period that has ended is left
+-- alone, because it has no room to give back and a billing job may have locked it.
 CREATE FUNCTION pglimit.quota_reset(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     c := pglimit.quota_reloaded(c, p_at);
-    IF p_store AND c.count <> 0 THEN
+    IF p_store AND c.count <> 0 AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN
         PERFORM pglimit.record_usage(ARRAY[pglimit.delta_of(c, 0, -c.count)]);
     END IF;
     c.count      := 0;
@@ -2957,14 +2958,12 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
--- The counter after a reset. With p_store, a quota's record shows it too. A period that has
--- ended is left alone, because it has no room to give back and a billing job may have locked it.
+-- The counter after a reset. With p_store, a quota's record shows it too.
 CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     IF pglimit.is_quota(c.meter) THEN
-        c := pglimit.quota_reloaded(c, p_at);
-        RETURN pglimit.quota_reset(c, p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at), p_at);
+        RETURN pglimit.quota_reset(c, p_store, p_at);
     END IF;
     RETURN pglimit.cleared(c);
 END $$;

@@ -134,12 +134,13 @@ BEGIN
     delta := pglimit.delta_of(counter, v_change, counter.count - c.count);
 END $$;
 
--- A reset gives the room back, and leaves what was used.
+-- A reset gives the room back, and leaves what was used. A period that has ended is left
+-- alone, because it has no room to give back and a billing job may have locked it.
 CREATE FUNCTION pglimit.quota_reset(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     c := pglimit.quota_reloaded(c, p_at);
-    IF p_store AND c.count <> 0 THEN
+    IF p_store AND c.count <> 0 AND NOT pglimit.is_released(c.window_start, c.span, p_at) THEN
         PERFORM pglimit.record_usage(ARRAY[pglimit.delta_of(c, 0, -c.count)]);
     END IF;
     c.count      := 0;

@@ -55,14 +55,12 @@ END $$;
 CREATE TRIGGER announce AFTER INSERT ON pglimit.resets
 FOR EACH STATEMENT EXECUTE FUNCTION pglimit.announce_resets();
 
--- The counter after a reset. With p_store, a quota's record shows it too. A period that has
--- ended is left alone, because it has no room to give back and a billing job may have locked it.
+-- The counter after a reset. With p_store, a quota's record shows it too.
 CREATE FUNCTION pglimit.reset_counter(c pglimit.counters, p_store boolean, p_at timestamptz) RETURNS pglimit.counters
 LANGUAGE plpgsql AS $$
 BEGIN
     IF pglimit.is_quota(c.meter) THEN
-        c := pglimit.quota_reloaded(c, p_at);
-        RETURN pglimit.quota_reset(c, p_store AND NOT pglimit.is_released(c.window_start, c.span, p_at), p_at);
+        RETURN pglimit.quota_reset(c, p_store, p_at);
     END IF;
     RETURN pglimit.cleared(c);
 END $$;
