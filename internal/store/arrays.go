@@ -25,7 +25,7 @@ type callArrays struct {
 	meters meterArrays
 
 	// For each counter.
-	keys    []string
+	keys    array[pgtype.Text]
 	meterOf []int32
 
 	// For each item. On the fast path, an item is all that the batch asks of one counter.
@@ -36,7 +36,7 @@ type callArrays struct {
 	zones              sparse[pgtype.Text]
 	anchors            sparse[pgtype.Timestamptz]
 	costs              []int64
-	maxRequests        []pgtype.Int8 // the limit in force, if it is known
+	maxRequests        array[pgtype.Int8] // the limit in force, if it is known
 
 	// For each request, its key and its last item.
 	requestKeys []string
@@ -114,7 +114,7 @@ func (c *callArrays) addCounter(counter core.Counter, asked int) {
 	if asked > c.asked || asked == c.asked && counter.Policy.Per == core.PerWorkspace && c.busiest.Policy.Per == core.PerKey {
 		c.busiest, c.asked = counter, asked
 	}
-	c.keys, c.meterOf = append(c.keys, counter.Subject), append(c.meterOf, c.meters.add(counter))
+	c.keys, c.meterOf = append(c.keys, pgtype.Text{String: counter.Subject, Valid: true}), append(c.meterOf, c.meters.add(counter))
 }
 
 func (c *callArrays) addItem(r *core.Request, it *core.Item, cost int64) {
@@ -182,9 +182,16 @@ func position(set []core.Counter, c core.Counter) int {
 
 func int4(n int) int32 { return int32(n) } //nolint:gosec // Positions are bounded by the size of a batch.
 
+// An array hands pgx pointers to its elements. For a plain slice, pgx allocates a copy of each.
+type array[T any] []T
+
+func (a array[T]) Dimensions() []pgtype.ArrayDimension { return pgtype.FlatArray[T](a).Dimensions() }
+func (a array[T]) Index(i int) any                     { return &a[i] }
+func (a array[T]) IndexType() any                      { return new(T) }
+
 // A sparse array leaves out the NULLs at its end, because SQL reads NULL past the end of an array.
 type sparse[T any] struct {
-	values []T
+	values array[T]
 	length int
 }
 

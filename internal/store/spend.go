@@ -67,7 +67,7 @@ func (c *spendCall) keepRow() {
 	for range c.keys {
 		c.found = (c.found + 1) % len(c.keys)
 		m := c.meterOf[c.found] - 1
-		if c.keys[c.found] != string(c.key) || c.meters.names[m] != string(c.meter) {
+		if c.keys[c.found].String != string(c.key) || c.meters.names[m] != string(c.meter) {
 			continue
 		}
 		row := &c.row

@@ -4,13 +4,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgtype"
+
 	"github.com/pglimit/pglimit/internal/core"
 )
 
 func TestOnlyALargeCallOfFixedWindowsAfterQuickOnesSkipsItsTurn(t *testing.T) {
 	call := func(counters int, algorithm core.Algorithm) *callArrays {
 		policy := core.NewPolicy(0, core.Definition{Algorithm: algorithm})
-		return &callArrays{keys: make([]string, counters), meters: meterArrays{policies: []*core.Policy{policy}}}
+		return &callArrays{keys: make(array[pgtype.Text], counters), meters: meterArrays{policies: []*core.Policy{policy}}}
 	}
 	var ts turns
 	large := call(largeCall, core.Fixed)
