@@ -23,6 +23,7 @@ func TestRowSizes(t *testing.T) {
 	lim := startPatientLimiters(t, 1, db.Pool, pglimit.Config{Policies: []pglimit.Policy{
 		{Name: "fixed", Limit: 600, Window: time.Minute},
 		{Name: "rolling", Limit: 600, Window: time.Minute, Algorithm: pglimit.Rolling},
+		{Name: "quota", Limit: 600, Period: pglimit.Month, Algorithm: pglimit.Quota},
 	}})[0]
 	measure := func(what, table string, most int) {
 		size := testdb.Value[int](t, db.Pool, fmt.Sprintf(`SELECT pg_total_relation_size('pglimit.%s') / count(*) FROM pglimit.%[1]s`, table))
@@ -34,7 +35,7 @@ func TestRowSizes(t *testing.T) {
 	for _, c := range []struct {
 		policy        string
 		seconds, most int
-	}{{"fixed", 1, 600}, {"fixed", 100, 600}, {"rolling", 1, 600}, {"rolling", 100, 6000}} {
+	}{{"fixed", 1, 600}, {"fixed", 100, 600}, {"rolling", 1, 600}, {"rolling", 100, 6000}, {"quota", 100, 700}} {
 		db.Exec(t, "TRUNCATE pglimit.counters")
 		for range c.seconds {
 			var callers errgroup.Group
@@ -50,6 +51,7 @@ func TestRowSizes(t *testing.T) {
 		}
 		measure(fmt.Sprintf("a %s counter after %d s of one request a second", c.policy, c.seconds), "counters", c.most)
 	}
+	measure("that quota's period", "quota_periods", 700)
 
 	db.Exec(t, `INSERT INTO pglimit.denials (minute, key, workspace, policy, shadow, denied)
 		SELECT now() + m * interval '1 minute', 'key_' || lpad(k::text, 16, '0'), 'acme', 'default', false, 1
