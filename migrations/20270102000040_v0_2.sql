@@ -3098,7 +3098,8 @@ BEGIN
     RETURN CASE WHEN v_next < pglimit.pages('pglimit.counters') THEN v_next END;
 END $$;
 
--- Deletes the appended states that are not their counter's newest.
+-- Deletes the appended states that are not their counter's newest. Without OFFSET 0 here and in the
+-- next function, the planner may walk the whole primary key in each step, to get the rows in order.
 CREATE FUNCTION pglimit.sweep_versions(p_page bigint, p_horizon bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -3112,8 +3113,8 @@ BEGIN
                                  WHERE (c.key, c.meter) = (v.key, v.meter)) = v.newest
                            THEN v.rows[2:] ELSE v.rows END)
         FROM (SELECT key, meter, max(revision) AS newest, array_agg(ctid ORDER BY revision DESC) AS rows
-              FROM pglimit.counter_versions
-              WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon)
+              FROM (SELECT ctid, key, meter, revision FROM pglimit.counter_versions
+                    WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon) OFFSET 0) AS on_pages
               GROUP BY key, meter) AS v));
     RETURN CASE WHEN v_next < pglimit.pages('pglimit.counter_versions') THEN v_next END;
 END $$;
@@ -3132,8 +3133,9 @@ DECLARE
 BEGIN
     v_rows := ARRAY(
         SELECT unnest(a.rows)
-        FROM (SELECT key, meter, period_start, array_agg(ctid) AS rows FROM pglimit.quota_additions
-              WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon)
+        FROM (SELECT key, meter, period_start, array_agg(ctid) AS rows
+              FROM (SELECT ctid, key, meter, period_start FROM pglimit.quota_additions
+                    WHERE ctid >= v_from AND ctid < v_to AND pglimit.is_before_horizon(xmin, p_horizon) OFFSET 0) AS on_pages
               GROUP BY 1, 2, 3) AS a
         WHERE coalesce(
             (SELECT true FROM pglimit.quota_periods q WHERE (q.key, q.meter, q.period_start) = (a.key, a.meter, a.period_start)
