@@ -23,10 +23,10 @@ const maxNameBytes = 256
 // storedName is the form of a key, workspace, plan or app that the database sees.
 // No name can fail the call that it shares with others.
 func storedName(s string) string {
-	if len(s) > maxNameBytes || !cleanText(s) {
-		return Fingerprint(s)
+	if s == "" || len(s) <= maxNameBytes && cleanText(s) {
+		return s
 	}
-	return s
+	return Fingerprint(s)
 }
 
 func cleanText(s string) bool {

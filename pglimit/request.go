@@ -99,7 +99,7 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 	c.App, c.Items, c.Receipts, c.Holder, c.Calendar = storedName(r.App), c.Items[:0], c.Receipts[:0], 0, core.Calendar{}
 
 	for _, name := range r.policyNames() {
-		p := l.byName[name]
+		p := l.policyNamed(name)
 		if p == nil {
 			return invalid("unknown policy %q", name)
 		}
@@ -128,6 +128,16 @@ func (l *Limiter) resolve(op core.Op, r *Request, c *core.Request) error {
 		}
 	}
 	return nil
+}
+
+// policyNamed returns nil for an unknown name. Comparing a few names is quicker than hashing one.
+func (l *Limiter) policyNamed(name string) *policy {
+	for _, p := range l.policies[:min(len(l.policies), 4)] {
+		if p.Name == name {
+			return p
+		}
+	}
+	return l.byName[name]
 }
 
 func (r *Request) costFor(p *policy) int64 {

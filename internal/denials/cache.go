@@ -34,6 +34,9 @@ type Cache struct {
 	writing  sync.Mutex
 	until    atomic.Int64 // the instant at which the newest entry ends
 
+	// newest spares a flood the look-up and its lock.
+	newest atomic.Pointer[entry]
+
 	blocks    blocks
 	overrides *memory.Overrides
 }
@@ -104,6 +107,9 @@ func (c *Cache) Deny(r *core.Request, now core.Instant, o *core.Outcome) bool {
 }
 
 func (c *Cache) find(r *core.Request, it *core.Item) *entry {
+	if e := c.newest.Load(); e != nil && e.Subject == it.Subject && e.matches(r, it) {
+		return e
+	}
 	entries, _ := c.subjects.Peek(it.Subject)
 	for _, e := range entries {
 		if e.matches(r, it) {
@@ -162,6 +168,7 @@ func (c *Cache) add(r *core.Request, it *core.Item, result *core.Result, o *core
 		}
 	}
 	c.subjects.Add(e.Subject, entries)
+	c.newest.Store(e)
 	c.until.Store(max(c.until.Load(), int64(e.until)))
 }
 
@@ -177,6 +184,7 @@ func (c *Cache) Forget(r *core.Request) {
 			continue
 		}
 		c.writing.Lock()
+		c.newest.Store(nil)
 		entries, _ := c.subjects.Peek(counter.Subject)
 		if entries = slices.DeleteFunc(slices.Clone(entries), outdated); len(entries) > 0 {
 			c.subjects.Add(entries[0].Subject, entries)
@@ -189,6 +197,9 @@ func (c *Cache) Forget(r *core.Request) {
 
 // Clear drops everything.
 func (c *Cache) Clear() {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.newest.Store(nil)
 	c.subjects.Purge()
 	c.blocks.callers.Purge()
 }
