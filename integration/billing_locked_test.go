@@ -99,3 +99,34 @@ func TestLockedPeriodDelaysOnlyItsOwnReset(t *testing.T) {
 		t.Error("the periods do not show both resets")
 	}
 }
+
+// Linger puts both settlements into one batch, and only one of them needs a locked period.
+func TestLockedPeriodThatHasEndedSparesTheRestOfTheBatch(t *testing.T) {
+	t.Parallel()
+	db, clock := newBillingDB(t)
+	exports := pglimit.Policy{Name: "exports", Algorithm: pglimit.Concurrent, Limit: 1, Window: time.Hour}
+	lim := startFaultLimiter(t, db.Pool, pglimit.Config{
+		Policies: append(billingPolicies(20), exports), Timeout: 3 * time.Second, Linger: 200 * time.Millisecond,
+	})
+	late := reserveQuota(t, lim, "locked", 2, false)
+	awaitExactDecision(t, lim.Allow, billed("other"))
+	clock.Set(endOfMarch.Add(time.Minute))
+	export := billed("other")
+	export.Policies = append(export.Policies, exports.Name)
+	timely, err := lim.Reserve(t.Context(), export)
+	requireFaultStep(t, err)
+	holdTransaction(t, db.URL, `SELECT FROM pglimit.quota_periods WHERE period_end <= pglimit.clock() FOR UPDATE`)
+
+	var wg sync.WaitGroup
+	for _, res := range []*pglimit.Reservation{late, timely} {
+		wg.Go(func() {
+			if err := res.Cancel(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	if d := awaitExactDecision(t, lim.Peek, export); !d.Allowed {
+		t.Errorf("got %+v, want the place to be free", d)
+	}
+}

@@ -2212,8 +2212,8 @@ BEGIN
     END;
 END $$;
 
--- Locks the rows of a quota's periods that end after p_since, without waiting. Returns the
--- transaction that has one of them, or NULL if there is none, as for any other algorithm.
+-- Locks the rows of a quota's periods that are open or end after p_since, without waiting. Returns
+-- the transaction that has one of them, or NULL if there is none, as for any other algorithm.
 CREATE FUNCTION pglimit.try_lock_periods(p_key text, p_meter text, p_since timestamptz) RETURNS xid
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -2223,7 +2223,7 @@ BEGIN
         FOR q IN SELECT xmax, period_start, period_end FROM pglimit.quota_periods
                  WHERE (key, meter) = (p_key, p_meter) ORDER BY period_start DESC
         LOOP
-            EXIT WHEN q.period_end <= p_since;
+            EXIT WHEN q.period_end <= least(p_since, pglimit.clock());
             PERFORM FROM pglimit.quota_periods WHERE (key, meter, period_start) = (p_key, p_meter, q.period_start) FOR NO KEY UPDATE SKIP LOCKED;
             IF NOT FOUND THEN
                 RETURN q.xmax;
@@ -2238,7 +2238,7 @@ END $$;
 -- counter. One that keeps changing is mere contention. While a quota's period is held, limiters
 -- come and go on its counter, and the other way round, so the older of the two lockers counts.
 CREATE FUNCTION pglimit.locker(
-    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz)
+    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz[] DEFAULT NULL)
 RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -2249,7 +2249,7 @@ BEGIN
     FOREACH n IN ARRAY p_positions LOOP
         IF n > 0 AND (p_counters[n]).key IS NULL THEN
             v_of_counter := (SELECT c.xmax FROM pglimit.counters c WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]]));
-            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since);
+            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since[n]);
             RETURN coalesce(CASE WHEN v_of_counter = '0'::xid OR age(v_of_period) > age(v_of_counter) THEN v_of_period END,
                             v_of_counter, '0')::text::bigint;
         END IF;
@@ -2260,9 +2260,9 @@ END $$;
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
 --   skip  does the same, but gives NULL for a counter that someone else has locked, and for
---         a quota's if they have locked one of its periods that end after p_since
+--         a quota's if they have locked its open period, or one that ends after its time in p_since
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz)
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz[] DEFAULT NULL)
 RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -2282,7 +2282,7 @@ BEGIN
         LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
         v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i
                            WHERE NOT pglimit.try_lock_counter(p_blanks[i])
-                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since) IS NOT NULL);
+                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since[i]) IS NOT NULL);
     END IF;
 
     v_counters := pglimit.read_counters(p_blanks, p_call.horizon);
@@ -2480,12 +2480,12 @@ BEGIN
 
     -- Lock.
     waited     := pglimit.take_turn(p_turn, p_turn_timeout);
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call, decided_at) || v_counters[v_own + 1:];
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
     decided_at := pglimit.clock();
     IF p_bursts > 0 THEN
         v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
         IF v_needed <> '{}' THEN
-            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call, decided_at);
+            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call);
             FOR n IN 1 .. cardinality(v_needed) LOOP
                 v_counters[v_needed[n]] := v_taken[n];
             END LOOP;
@@ -2557,7 +2557,7 @@ BEGIN
             item := i;
             IF v_busy IS NOT NULL OR v_bad_zone THEN
                 verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
-                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]], decided_at);
+                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]]);
                 RETURN NEXT;
                 CONTINUE;
             END IF;
@@ -2714,11 +2714,17 @@ BEGIN
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
--- The earliest time whose quota period a batch can change.
-CREATE FUNCTION pglimit.earliest_adjusted(p_actions text[], p_paid_at bigint[], p_at timestamptz) RETURNS timestamptz
+-- For each counter, when the oldest reservation that the batch settles was paid, or NULL.
+CREATE FUNCTION pglimit.earliest_paid(p_actions text[], p_counter_of integer[], p_paid_at bigint[]) RETURNS timestamptz[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_earliest timestamptz[];
+    i          integer;
 BEGIN
-    RETURN least(p_at, (SELECT pglimit.time_of(min(d.paid_at)) FROM unnest(p_actions, p_paid_at) AS d (action, paid_at) WHERE d.action = 'settle'));
+    FOREACH i IN ARRAY array_positions(p_actions, 'settle') LOOP
+        v_earliest[p_counter_of[i]] := least(v_earliest[p_counter_of[i]], pglimit.time_of(p_paid_at[i]));
+    END LOOP;
+    RETURN v_earliest;
 END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
@@ -2746,7 +2752,7 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_since    timestamptz        := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_adjusted(p_actions, p_paid_at, v_call.began_at) END;
+    v_since    timestamptz[]      := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_paid(p_actions, p_counter_of, p_paid_at) END;
     v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call, v_since);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;
@@ -3015,7 +3021,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL), pglimit.clock());
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL));
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 
@@ -6424,7 +6430,7 @@ BEGIN
     DROP FUNCTION pglimit.reset_usage;
     DROP FUNCTION pglimit.probe_v2;
     DROP FUNCTION pglimit.adjust_v2;
-    DROP FUNCTION pglimit.earliest_adjusted;
+    DROP FUNCTION pglimit.earliest_paid;
     DROP FUNCTION pglimit.settle_v2;
     DROP FUNCTION pglimit.settled;
     DROP FUNCTION pglimit.decide_v2;

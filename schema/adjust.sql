@@ -78,11 +78,17 @@ BEGIN
               CASE WHEN pglimit.is_half_spent(c.count, p_max_counts[d.i]) THEN pglimit.packed(c) END;
 END $$;
 
--- The earliest time whose quota period a batch can change.
-CREATE FUNCTION pglimit.earliest_adjusted(p_actions text[], p_paid_at bigint[], p_at timestamptz) RETURNS timestamptz
+-- For each counter, when the oldest reservation that the batch settles was paid, or NULL.
+CREATE FUNCTION pglimit.earliest_paid(p_actions text[], p_counter_of integer[], p_paid_at bigint[]) RETURNS timestamptz[]
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    v_earliest timestamptz[];
+    i          integer;
 BEGIN
-    RETURN least(p_at, (SELECT pglimit.time_of(min(d.paid_at)) FROM unnest(p_actions, p_paid_at) AS d (action, paid_at) WHERE d.action = 'settle'));
+    FOREACH i IN ARRAY array_positions(p_actions, 'settle') LOOP
+        v_earliest[p_counter_of[i]] := least(v_earliest[p_counter_of[i]], pglimit.time_of(p_paid_at[i]));
+    END LOOP;
+    RETURN v_earliest;
 END $$;
 
 -- Carries out requests one after another, and returns a numbered row for each item.
@@ -110,7 +116,7 @@ SET enable_seqscan = off
 SET jit = off AS $$
 DECLARE
     v_call     pglimit.call       := pglimit.begin_call(p_lock_timeout, p_clean_version, p_turn, p_turn_timeout);
-    v_since    timestamptz        := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_adjusted(p_actions, p_paid_at, v_call.began_at) END;
+    v_since    timestamptz[]      := CASE WHEN p_mode = 'skip' THEN pglimit.earliest_paid(p_actions, p_counter_of, p_paid_at) END;
     v_counters pglimit.counters[] := pglimit.take_counters(pglimit.blank_counters(p_meters, p_spans, p_keys, p_meter_of), p_mode, v_call, v_since);
     v_changed  boolean[]          := array_fill(false, ARRAY[cardinality(p_keys)]);
     v_first    integer            := 1;

@@ -89,12 +89,12 @@ BEGIN
 
     -- Lock.
     waited     := pglimit.take_turn(p_turn, p_turn_timeout);
-    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call, decided_at) || v_counters[v_own + 1:];
+    v_counters := pglimit.take_counters(v_counters[:v_own], p_mode, v_call) || v_counters[v_own + 1:];
     decided_at := pglimit.clock();
     IF p_bursts > 0 THEN
         v_needed := pglimit.needed_bursts(v_counters, v_terms, p_counter_of, p_burst_of, p_costs);
         IF v_needed <> '{}' THEN
-            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call, decided_at);
+            v_taken := pglimit.take_counters(ARRAY(SELECT v_counters[n] FROM unnest(v_needed) AS n), p_mode, v_call);
             FOR n IN 1 .. cardinality(v_needed) LOOP
                 v_counters[v_needed[n]] := v_taken[n];
             END LOOP;
@@ -166,7 +166,7 @@ BEGIN
             item := i;
             IF v_busy IS NOT NULL OR v_bad_zone THEN
                 verdict := CASE WHEN v_bad_zone THEN 'zone' ELSE 'busy' END;
-                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]], decided_at);
+                locker  := pglimit.locker(v_counters, p_meters, p_keys, p_meter_of, ARRAY[p_counter_of[i], p_burst_of[i]]);
                 RETURN NEXT;
                 CONTINUE;
             END IF;

@@ -54,8 +54,8 @@ BEGIN
     END;
 END $$;
 
--- Locks the rows of a quota's periods that end after p_since, without waiting. Returns the
--- transaction that has one of them, or NULL if there is none, as for any other algorithm.
+-- Locks the rows of a quota's periods that are open or end after p_since, without waiting. Returns
+-- the transaction that has one of them, or NULL if there is none, as for any other algorithm.
 CREATE FUNCTION pglimit.try_lock_periods(p_key text, p_meter text, p_since timestamptz) RETURNS xid
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -65,7 +65,7 @@ BEGIN
         FOR q IN SELECT xmax, period_start, period_end FROM pglimit.quota_periods
                  WHERE (key, meter) = (p_key, p_meter) ORDER BY period_start DESC
         LOOP
-            EXIT WHEN q.period_end <= p_since;
+            EXIT WHEN q.period_end <= least(p_since, pglimit.clock());
             PERFORM FROM pglimit.quota_periods WHERE (key, meter, period_start) = (p_key, p_meter, q.period_start) FOR NO KEY UPDATE SKIP LOCKED;
             IF NOT FOUND THEN
                 RETURN q.xmax;
@@ -80,7 +80,7 @@ END $$;
 -- counter. One that keeps changing is mere contention. While a quota's period is held, limiters
 -- come and go on its counter, and the other way round, so the older of the two lockers counts.
 CREATE FUNCTION pglimit.locker(
-    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz)
+    p_counters pglimit.counters[], p_meters text[], p_keys text[], p_meter_of integer[], p_positions integer[], p_since timestamptz[] DEFAULT NULL)
 RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -91,7 +91,7 @@ BEGIN
     FOREACH n IN ARRAY p_positions LOOP
         IF n > 0 AND (p_counters[n]).key IS NULL THEN
             v_of_counter := (SELECT c.xmax FROM pglimit.counters c WHERE (c.key, c.meter) = (p_keys[n], p_meters[p_meter_of[n]]));
-            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since);
+            v_of_period  := pglimit.try_lock_periods(p_keys[n], p_meters[p_meter_of[n]], p_since[n]);
             RETURN coalesce(CASE WHEN v_of_counter = '0'::xid OR age(v_of_period) > age(v_of_counter) THEN v_of_period END,
                             v_of_counter, '0')::text::bigint;
         END IF;
@@ -102,9 +102,9 @@ END $$;
 -- Returns the state of the given counters, in order. p_mode says how:
 --   wait  locks each, creating those that are missing
 --   skip  does the same, but gives NULL for a counter that someone else has locked, and for
---         a quota's if they have locked one of its periods that end after p_since
+--         a quota's if they have locked its open period, or one that ends after its time in p_since
 --   peek  only reads
-CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz)
+CREATE FUNCTION pglimit.take_counters(p_blanks pglimit.counters[], p_mode text, p_call pglimit.call, p_since timestamptz[] DEFAULT NULL)
 RETURNS pglimit.counters[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -124,7 +124,7 @@ BEGIN
         LOCK TABLE pglimit.counters IN ROW EXCLUSIVE MODE;
         v_skipped := ARRAY(SELECT i FROM generate_subscripts(p_blanks, 1) AS i
                            WHERE NOT pglimit.try_lock_counter(p_blanks[i])
-                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since) IS NOT NULL);
+                              OR pglimit.try_lock_periods((p_blanks[i]).key, (p_blanks[i]).meter, p_since[i]) IS NOT NULL);
     END IF;
 
     v_counters := pglimit.read_counters(p_blanks, p_call.horizon);

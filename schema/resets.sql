@@ -112,7 +112,7 @@ BEGIN
     v_quotas := ARRAY(SELECT pglimit.blank_counter(r.key, r.meter, '0')
                       FROM (SELECT DISTINCT key, meter FROM unnest(v_resets) WHERE pglimit.is_quota(meter)) AS r);
     IF v_quotas <> '{}' THEN
-        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL), pglimit.clock());
+        PERFORM pglimit.take_counters(v_quotas, 'skip', ROW(NULL, NULL, p_horizon, true, NULL, NULL));
         v_resets := ARRAY(SELECT r FROM unnest(v_resets) AS r WHERE NOT pglimit.is_quota(r.meter));
     END IF;
 
