@@ -13,7 +13,8 @@ import (
 // merge rather than wait for each other's locks. Any other takes the lane with less to do, which
 // is mostly the one that has just answered. The choice takes no lock, and a wrong one only costs a wait.
 type dispatcher struct {
-	seed maphash.Seed
+	seed    maphash.Seed
+	lingers bool
 
 	// By the hash of a subject, twice the number of the batch that it last joined, plus the lane's.
 	joined [8192]atomic.Uint64
@@ -37,6 +38,9 @@ func (d *dispatcher) choose(r *core.Request, lanes *[2]*lane) *lane {
 		// caller may have left. Only the first lane is always open.
 		ln = lanes[0]
 	case last/2 > ln.progress.ended.Load():
+	case d.lingers:
+		// The lane with less to do has only begun to linger, so it would leave later.
+		ln = lanes[d.hashOf(r)%2]
 	case lanes[1].progress.jobs() < lanes[0].progress.jobs():
 		ln = lanes[1]
 	default:
@@ -54,8 +58,10 @@ func (d *dispatcher) keep(r *core.Request, ln *lane) { d.slotOf(r).Store(ln.next
 func (ln *lane) nextBatch() uint64 { return 2*(ln.progress.begun.Load()+1) + ln.number }
 
 func (d *dispatcher) slotOf(r *core.Request) *atomic.Uint64 {
-	return &d.joined[maphash.String(d.seed, subjectOf(r))%uint64(len(d.joined))]
+	return &d.joined[d.hashOf(r)%uint64(len(d.joined))]
 }
+
+func (d *dispatcher) hashOf(r *core.Request) uint64 { return maphash.String(d.seed, subjectOf(r)) }
 
 // subjectOf returns the subject that the request is likeliest to share with others.
 func subjectOf(r *core.Request) string {

@@ -58,7 +58,7 @@ type Queue struct {
 
 // New starts a queue.
 func New(config Config) *Queue {
-	q := &Queue{config: config, dispatcher: dispatcher{seed: maphash.MakeSeed()}, closing: make(chan struct{})}
+	q := &Queue{config: config, dispatcher: dispatcher{seed: maphash.MakeSeed(), lingers: config.Linger > 0}, closing: make(chan struct{})}
 	for i := range uint64(len(q.lanes)) {
 		q.lanes[i] = newLane(q, i)
 		q.running.Go(q.lanes[i].run)

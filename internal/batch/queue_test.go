@@ -119,3 +119,16 @@ func TestAnOlderJobKeepsItsDeadlineBehindNewerOnes(t *testing.T) {
 		})
 	}
 }
+
+func TestUnderLingerARequestDoesNotSeekTheEmptierLane(t *testing.T) {
+	q := New(Config{Clock: core.SystemClock(), Linger: time.Millisecond, NewDecider: func() core.Decider { return laneMarker(0) }})
+	defer q.Close()
+	q.lanes[0].progress.waiting.Store(100)
+	var chosen [2]int
+	for i := range 200 {
+		chosen[q.dispatcher.choose(&core.Request{Key: strconv.Itoa(i)}, &q.lanes).number]++
+	}
+	if min(chosen[0], chosen[1]) < 50 {
+		t.Errorf("the lanes got %v requests, want about as many each", chosen)
+	}
+}
