@@ -56,9 +56,7 @@ func TestAQuotasFastPathSeesWhatItWaitedFor(t *testing.T) {
 			s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(10)})
 			s.db.Exec(t, spendWeekly(1)+spendWeekly(2))
 			if strings.Contains(c.holder, spill) {
-				holdTransaction(t, s.db.URL, openSnapshot)
-				ageSnapshots(t, s.db)
-				s.db.Exec(t, "SELECT pglimit.measure_horizon()")
+				holdOldSnapshot(t, s.db)
 			}
 			holder := holdTransaction(t, s.db.URL, "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT FROM pglimit.counters FOR NO KEY UPDATE")
 			r := inAcme("a", "weekly")
@@ -112,9 +110,7 @@ func TestAPeriodKeepsTheTermsOfItsLastRequest(t *testing.T) {
 func TestAQuotasFastPathAloneLeadsToASpill(t *testing.T) {
 	t.Parallel()
 	s := openSQLSite(t, pglimit.Config{Policies: sqlPolicies(1000)})
-	holdTransaction(t, s.db.URL, openSnapshot)
-	ageSnapshots(t, s.db)
-	s.db.Exec(t, "SELECT pglimit.measure_horizon()")
+	holdOldSnapshot(t, s.db)
 	s.db.Exec(t, strings.Repeat(spendWeekly(1), 150))
 	expectAtMost(t, "updates of the period's row", testdb.Value[int64](t, s.db.Pool, "SELECT used FROM pglimit.quota_periods"), 100)
 	expectValue(t, s.db, "150", usedBy("a"))
@@ -149,9 +145,7 @@ func TestAQuotasPlansReadOnlyTheirOwnRows(t *testing.T) {
 					s.db.Exec(t, sql)
 				}
 				if underSnapshot {
-					holdTransaction(t, s.db.URL, openSnapshot)
-					ageSnapshots(t, s.db)
-					s.db.Exec(t, "SELECT pglimit.measure_horizon()")
+					holdOldSnapshot(t, s.db)
 				}
 				conn := openSession(t, s.db.URL)
 				takeEachPath := func() {

@@ -28,6 +28,14 @@ func ageSnapshots(t *testing.T, db *testdb.DB) {
 	db.Exec(t, "DO $$ BEGIN FOR n IN 1 .. 1100 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$")
 }
 
+// holdOldSnapshot opens a snapshot that the very next call knows to be old.
+func holdOldSnapshot(t *testing.T, db *testdb.DB) {
+	t.Helper()
+	holdTransaction(t, db.URL, openSnapshot)
+	ageSnapshots(t, db)
+	db.Exec(t, "SELECT pglimit.measure_horizon()")
+}
+
 // One workspace sends 1,500 requests a second, and a thousand other tenants 200 between them.
 func TestLoadUnderASnapshot(t *testing.T) {
 	for name, policies := range crowdLoads {
